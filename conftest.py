@@ -1,0 +1,28 @@
+"""Set-up shared by the tests and the docstring examples."""
+
+import importlib.metadata
+import importlib.util
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jsvd
+
+# The suite's time is compilation. These flags skip the tuning of CPU machine code; the tests of the
+# docs and examples run without them.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+
+collect_ignore = [] if importlib.util.find_spec("flax") else ["jsvd/nnx.py", "jsvd/linen.py"]
+
+
+@pytest.fixture(autouse=True)
+def _names_for_docstrings(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, jsvd=jsvd, np=np, scipy=scipy)

@@ -1,0 +1,1 @@
+"""Matrices as the solvers and the derivative see them: through their products."""

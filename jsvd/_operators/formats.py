@@ -1,0 +1,134 @@
+"""From SciPy's and JAX's sparse formats to the chunked layout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsvd._operators.chunks import WIDEST_CHUNK, Chunks, chunk_count, chunk_width, lay_out
+from jsvd._operators.dense import computing_type
+from jsvd._operators.prepared import SparseMatrix
+from jsvd._operators.sparse import Sparse
+from jsvd._pytree import is_traced
+
+_MOST_INDEXED = 2**31 - 2**10
+
+
+def from_scipy(X: Any) -> Sparse:
+    """Lay out a SciPy matrix for one call."""
+    X = _canonical(X)
+    return Sparse(_chunks(X), _chunks(X.tocsc()))
+
+
+def padded_from_scipy(X: Any, both_ways: bool = True) -> Sparse:
+    """Like `from_scipy`, with empty rows and chunks added so that similar sizes share a program."""
+    X = _canonical(X)
+    m, n = X.shape
+    indptr = np.pad(X.indptr, (0, padded_size(m) - m), mode="edge")
+    X = type(X)((X.data, X.indices, indptr), shape=(len(indptr) - 1, n))
+    by_rows = _chunks(X, padded=True)
+    if both_ways:
+        return Sparse(by_rows, _chunks(X.tocsc(), padded=True))
+    nothing = by_rows.values[:0], by_rows.columns[:0], by_rows.row[:0]
+    return Sparse(by_rows, Chunks(*nothing, n, False))
+
+
+def padded_size(size: int, least: int = 64) -> int:
+    """Round up to a power of two; large sizes, where the waste would matter, go by eighths."""
+    power = 1 << (max(size, least) - 1).bit_length()
+    return power if power <= 2**14 else size + -size % (power // 8)
+
+
+def prepare_scipy(X: Any) -> SparseMatrix:
+    """Prepare a SciPy matrix, whose values can then be replaced."""
+    X = _canonical(X)
+    positions = np.arange(1, X.nnz + 1, dtype=np.int32)
+    pattern = type(X)((positions, X.indices, X.indptr), shape=X.shape)
+    layouts = jax.device_put((_chunks(pattern), _chunks(pattern.tocsc())))
+    return SparseMatrix(jnp.array(X.data), *layouts)
+
+
+def prepare_jax(X: Any) -> SparseMatrix:
+    """Prepare a BCOO or BCSR matrix, traced or not."""
+    if X.n_batch or X.n_dense:
+        raise ValueError(
+            f"X has n_batch={X.n_batch} and n_dense={X.n_dense}, but both must be 0. Convert it "
+            "with BCOO.update_layout(n_batch=0, n_dense=0)."
+        )
+    _check_size(X.shape, X.nse)
+    coo = X.to_bcoo() if hasattr(X, "indptr") else X
+    if is_traced(coo):
+        prepared: SparseMatrix = _prepare_traced(coo)
+        return prepared
+    import scipy.sparse  # slow to import, and needed nowhere else
+
+    data, indices = np.asarray(coo.data, computing_type(X.dtype)), np.asarray(coo.indices)
+    stored = (indices < X.shape).all(1)  # padding lies out of range
+    return prepare_scipy(scipy.sparse.coo_array((data[stored], indices[stored].T), X.shape))
+
+
+def _canonical(X: Any) -> Any:
+    """Return `X` as CSR in the computing type, without duplicates. It may share `X`'s arrays."""
+    _check_size(X.shape, X.nnz)
+    # Cast first: duplicates of a small integer type would overflow when summed.
+    dtype = computing_type(X.dtype)
+    if X.dtype != dtype and X.format in ("csr", "csc", "coo"):
+        index = (X.coords,) if X.format == "coo" else (X.indices, X.indptr)
+        X = type(X)((X.data.astype(dtype), *index), shape=X.shape)
+    X = X.astype(dtype, copy=False).tocsr()
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _check_size(shape: tuple[int, int], entries: int) -> None:
+    if max(*shape, entries) > _MOST_INDEXED:
+        raise ValueError(
+            f"X has shape {shape} and {entries} stored entries, but each count must be below "
+            "2^31. Split the rows into blocks and use jsvd.fit_blocks."
+        )
+
+
+def _chunks(X: Any, padded: bool = False) -> Chunks:
+    """Lay out the compressed axis of a CSR or CSC matrix."""
+    lines = len(X.indptr) - 1
+    width = WIDEST_CHUNK // 2 if padded else chunk_width(X.nnz, lines)
+    count = chunk_count(X.indptr, width)
+    if padded:
+        count = padded_size(count, least=max(256, 2 * lines if X.format == "csr" else 0))
+    longest = int(np.diff(X.indptr).max())
+    return lay_out(X.data[: X.nnz], X.indices[: X.nnz], X.indptr, width, count, longest)
+
+
+@jax.jit
+def _prepare_traced(X: Any) -> SparseMatrix:
+    m, n = X.shape
+    # One entry of padding keeps an empty matrix from being a special case.
+    data = jnp.pad(X.data.astype(computing_type(X.dtype)), (0, 1))
+    rows, columns = jnp.pad(X.indices.astype(jnp.int32), ((0, 1), (0, 0)), constant_values=m).T
+    stored = (rows < m) & (columns < n)
+    rows, columns = jnp.where(stored, rows, m), jnp.where(stored, columns, n)
+    position = jnp.arange(len(data), dtype=jnp.int32)
+
+    rows, columns, order = lax.sort((rows, columns, position), num_keys=2)
+    is_new = (rows != jnp.roll(rows, 1)) | (columns != jnp.roll(columns, 1))
+    slot = jnp.cumsum(is_new.at[0].set(True), dtype=jnp.int32) - 1
+    data = jax.ops.segment_sum(jnp.where(stored, data, 0)[order], slot, len(data))
+    rows = jnp.full_like(rows, m).at[slot].set(rows)
+    columns = jnp.full_like(columns, n).at[slot].set(columns)
+
+    by_rows = _traced_chunks(rows, columns, position + 1, m, n)
+    by_columns = _traced_chunks(*lax.sort((columns, rows, position + 1), num_keys=1), n, m)
+    return SparseMatrix(data[:-1], by_rows, by_columns)
+
+
+def _traced_chunks(major: Array, minor: Array, position: Array, lines: int, length: int) -> Chunks:
+    """Lay out entries sorted by `major`, in as many chunks as any such pattern could need."""
+    entries = len(major)
+    indptr = jnp.searchsorted(major, jnp.arange(lines + 1, dtype=major.dtype))
+    width = chunk_width(entries, lines)
+    count = entries // width + min(entries, lines)
+    return lay_out(position, minor, indptr, width, count, min(entries, length))

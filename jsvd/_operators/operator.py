@@ -1,0 +1,198 @@
+"""The operator that solvers and derivatives work on: a matrix scaled, weighted and oriented."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsvd._linalg import project_out
+from jsvd._operators.chunks import by_panels
+from jsvd._operators.dense import Dense
+from jsvd._operators.matrix import Matrix
+from jsvd._pytree import pytree, static
+from jsvd._random import noise
+from jsvd._sums import adjoint, dot, inner, long_dot, sum_over_slabs
+
+_GRAM_SLAB = 512
+_GRAM_STRIP = 128
+
+
+class Normal(Protocol):
+    """What the iterative solvers need: the (n, n) matrix `X^H X`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of `X`."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The computing type."""
+
+    def gram(self, V: Array) -> Array:
+        """Return `X^H X V`."""
+
+    def gram_matrix(self, basis: Array) -> Array:
+        """Return `Y^H Y`, where `Y` is `X` with the columns of `basis` projected out of its rows.
+
+        The columns are orthonormal, or zero at the end.
+        """
+
+    def offset(self) -> Array:
+        """Return the norm of the part of the data that products cancel, or 0."""
+
+
+@pytree
+class Rows:
+    """How rows count in a sum: by weight, and across the devices of `axis_name`.
+
+    The weights enter as an inner product on the space of columns. Scaling rows by their square
+    roots would give the same decomposition, but no derivative at weight zero.
+    """
+
+    weights: Array | None = None
+    axis_name: Hashable | None = static(default=None)
+
+    def weigh(self, U: Array) -> Array:
+        """Multiply each row of `U` by its weight."""
+        return U if self.weights is None else self.weights[:, None] * U
+
+    def across_devices(self, x: Array) -> Array:
+        """Add up the devices' partial sums."""
+        return x if self.axis_name is None else lax.psum(x, self.axis_name)
+
+    def inner(self, A: Array, B: Array) -> Array:
+        """Return `A^H W B`."""
+        return self.across_devices(inner(A, self.weigh(B)))
+
+    def total(self, m: int, dtype: np.dtype[Any]) -> Array:
+        """Return the total weight of `m` rows on each device."""
+        if self.weights is None:
+            return jnp.asarray(m * self.devices, np.finfo(dtype).dtype)
+        return self.across_devices(self.weights.sum())
+
+    @property
+    def devices(self) -> int:
+        """The number of devices that hold rows."""
+        return 1 if self.axis_name is None else lax.axis_size(self.axis_name)
+
+
+@pytree
+class Operator:
+    """`scale * X`, or its adjoint if `flipped`, so that the solvers' basis is on the short side.
+
+    The scale is a power of two that brings the norm near one, so squares neither overflow nor
+    underflow. It is NaN if `X` is not finite.
+    """
+
+    matrix: Matrix
+    rows: Rows
+    scale: Array
+    flipped: bool = static()
+
+    @classmethod
+    def of(cls, matrix: Matrix, rows: Rows) -> "Operator":
+        """Scale and orient `matrix`."""
+        matrix, (m, n) = matrix.astype(matrix.dtype), matrix.shape
+        plain = rows.weights is None and rows.axis_name is None
+        return cls(matrix, rows, unit_scale(matrix, rows), flipped=plain and m < n)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        m, n = self.matrix.shape
+        return (n, m) if self.flipped else (m, n)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.matrix.dtype
+
+    @property
+    def split(self) -> tuple[bool, bool]:
+        """Whether the rows and the columns may be split over devices."""
+        rows, columns = self.matrix.split
+        return (columns, rows) if self.flipped else (rows, columns)
+
+    def matmat(self, V: Array) -> Array:
+        """Return `X V`."""
+        return (self.matrix.rmatmat if self.flipped else self.matrix.matmat)(V * self.scale)
+
+    def rmatmat(self, U: Array) -> Array:
+        """Return `X^H W U`."""
+        product = self.matrix.matmat if self.flipped else self.matrix.rmatmat
+        return self.rows.across_devices(product(self.rows.weigh(U))) * self.scale
+
+    def gram(self, V: Array) -> Array:
+        return self.rmatmat(self.matmat(V))
+
+    def offset(self) -> Array:
+        count = self.rows.total(self.matrix.shape[0], self.dtype)
+        row = self.matrix.subtracted()
+        return jnp.zeros_like(count) if row is None else row * self.scale * jnp.sqrt(count)
+
+    @property
+    def has_entries(self) -> bool:
+        """Whether the entries can be read without moving them between devices."""
+        return isinstance(self.matrix, Dense) and not self.split[1]
+
+    def entries(self) -> Array:
+        """Return the dense matrix `sqrt(W) X`, for a small `X` that `has_entries`."""
+        return self._scaled(*self._stored())
+
+    def gram_matrix(self, basis: Array) -> Array:
+        if not self.has_entries:
+            rest = jnp.eye(len(basis), dtype=self.dtype) - dot(basis, adjoint(basis))
+            return project_out(basis, by_panels(self.gram, rest))
+        deflate = jnp.any(basis[:, 0] != 0)
+
+        def of_slab(*stored: Array) -> Array:
+            Y = self._scaled(*stored)
+            Y = lax.cond(deflate, lambda Y: Y - dot(dot(Y, basis), adjoint(basis)), lambda Y: Y, Y)
+            return _upper_gram(Y)
+
+        stored = self._stored()
+        axes = (int(self.flipped), 0)[: len(stored)]
+        upper = self.rows.across_devices(sum_over_slabs(of_slab, stored, axes, _GRAM_SLAB))
+        return jnp.triu(upper) + adjoint(jnp.triu(upper, 1))
+
+    def _stored(self) -> tuple[Array, ...]:
+        assert isinstance(self.matrix, Dense)
+        weights = self.rows.weights
+        return (self.matrix.array,) if weights is None else (self.matrix.array, weights)
+
+    def _scaled(self, array: Array, weights: Array | None = None) -> Array:
+        if weights is not None:
+            array = jnp.sqrt(weights)[:, None] * array
+        return (adjoint(array) if self.flipped else array) * self.scale
+
+
+def unit_scale(matrix: Matrix, rows: Rows) -> Array:
+    """Return a power of two near one over the norm of the longest row; NaN unless all is finite.
+
+    One product with a vector that has no zeros gives both facts, for every kind of matrix.
+    """
+    matrix, rows = lax.stop_gradient((matrix, rows))
+    n = matrix.shape[1]
+    sizes = jnp.abs(matrix.matmat(noise(0, (n, 1), matrix.dtype) * n**0.5))[:, 0]
+    if rows.weights is not None:
+        sizes = sizes * jnp.sqrt(rows.weights)
+    size = rows.across_devices(sizes.max() + 0 * sizes.sum())
+    # The scale multiplies unit vectors, whose entries must stay normal numbers.
+    kind = jnp.finfo(size.dtype)
+    limit = kind.maxexp - 24
+    exponent = jnp.clip(jnp.where(size > 0, -jnp.log2(size), 0), -limit, limit)
+    bits = (exponent.astype(f"int{kind.bits}") + kind.maxexp - 1) << kind.nmant
+    return lax.bitcast_convert_type(bits, size.dtype) + 0 * size
+
+
+def _upper_gram(Y: Array) -> Array:
+    """Return a matrix whose upper triangle is that of `Y^H Y`. XLA has no symmetric product."""
+    n = Y.shape[1]
+    edges = np.linspace(0, n, min(4, max(1, n // _GRAM_STRIP)) + 1).astype(int).tolist()
+    return jnp.concatenate(
+        [
+            jnp.pad(long_dot(Y[:, a:b].conj(), Y[:, a:], 0), ((0, 0), (a, 0)))
+            for a, b in itertools.pairwise(edges)
+        ]
+    )

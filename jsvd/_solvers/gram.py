@@ -1,0 +1,50 @@
+"""The explicit Gram matrix `X^H X`: one pass over a tall matrix, and then only small work."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._linalg import eigh_descending, project_out
+from jsvd._operators.operator import Normal
+from jsvd._solvers.ritz import Ritz
+from jsvd._sums import adjoint, dot
+from jsvd._tolerances import tolerances
+
+
+class Gram(NamedTuple):
+    """A Gram matrix, and the residual that the rounding of its entries may cause."""
+
+    matrix: Array
+    noise: Array
+
+    @classmethod
+    def unformed(cls, op: Normal) -> "Gram":
+        """Return a placeholder that the first `refreshed` replaces."""
+        matrix = jnp.zeros((op.shape[1],) * 2, op.dtype)
+        return cls(matrix, jnp.full((), jnp.inf, matrix.real.dtype))
+
+    def refreshed(self, op: Normal, ritz: Ritz, k: int, noise_limit: Array) -> "Gram":
+        """Form the matrix again without the locked directions, if it is too noisy as it is."""
+
+        def form() -> Gram:
+            G = op.gram_matrix(ritz.locked_vectors[:, :k])
+            # Entry (i, j) is off by a few eps * sqrt(G_ii G_jj), with independent signs.
+            diagonal = jnp.abs(jnp.diagonal(G))
+            size = jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max())
+            return Gram(G, 4 * tolerances(G.dtype).eps * size)
+
+        result: Gram = lax.cond(self.noise > noise_limit, form, lambda: self)
+        return result
+
+
+def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
+    """Find every eigenpair of `G` outside the locked vectors of `ritz`."""
+    locked = ritz.locked_vectors[:, :k]
+    G = project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
+    # The shift lifts the locked directions above the spectrum, so that they come first.
+    bound = jnp.max(jnp.abs(G).sum(0))
+    shift = jnp.where(bound > 0, 2 * bound, 1) * dot(locked, adjoint(locked))
+    values, vectors = eigh_descending(G + shift)
+    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values))
+    return ritz._replace(vectors=jnp.where(ritz.active, vectors, ritz.vectors))

@@ -1,0 +1,141 @@
+"""Randomized block Lanczos with thick restarts: the method for large matrices.
+
+The basis `Q` grows by one block a turn, and `T = Q^H A Q` with it. When the basis is full, it
+shrinks to the best Ritz vectors, so memory stays bounded however many turns are needed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._linalg import abs2, eigh_descending, orthonormalise
+from jsvd._random import fold
+from jsvd._solvers.ritz import Goal, Ritz
+from jsvd._sums import adjoint, dot, inner
+
+
+class Basis(NamedTuple):
+    """The dimensions of the iteration."""
+
+    block: int  # vectors added in a turn
+    keep: int  # vectors kept at a restart
+    size: int  # vectors held at most
+    stride: int  # turns between checks for convergence
+    least: int  # turns before the first check
+
+
+class _Krylov(NamedTuple):
+    Q: Array  # (n, size), zero beyond `filled`
+    T: Array  # (size + block, size), the lower triangle; the rows past `filled` couple to `block`
+    block: Array  # (n, block), the next vectors of the basis
+    known: Array  # (n, block), the part of `A @ block` that lies in the basis so far
+    filled: Array
+    turns: Array
+
+
+class _Search(NamedTuple):
+    krylov: _Krylov
+    ritz: Ritz  # its vectors are stale until the next restart
+    S: Array  # (size, keep), the Ritz vectors in the basis
+    settled: Array
+
+
+def lanczos(
+    apply: Callable[[Array], Array],
+    ritz: Ritz,
+    start: Array,
+    goal: Goal,
+    basis: Basis,
+    max_steps: Array,
+    seed: Array,
+) -> tuple[Ritz, Array, Array]:
+    """Find the leading eigenpairs of `apply` outside the locked vectors of `ritz`.
+
+    A step is as many turns as it takes to add k vectors.
+
+    Returns:
+        The pairs, whether they have settled, and the number of steps taken.
+    """
+    b, keep, size = basis.block, basis.keep, basis.size
+    turns_per_step = -(-goal.k // b)
+
+    def in_budget(krylov: _Krylov) -> Array:
+        return krylov.turns // turns_per_step < max_steps
+
+    def can_grow(krylov: _Krylov) -> Array:
+        return (krylov.filled + b <= size) & in_budget(krylov)
+
+    def extend(search: _Search) -> _Search:
+        until = jnp.maximum(search.krylov.turns + basis.stride, basis.least)
+        krylov = lax.while_loop(
+            lambda krylov: can_grow(krylov) & (krylov.turns < until),
+            lambda krylov: _turn(apply, krylov, seed),
+            search.krylov,
+        )
+        values, S = _rayleigh_ritz(krylov, ritz.locked, keep)
+        pairs = ritz.with_active(values, jnp.sqrt(abs2(_coupling(krylov, S)).sum(0)))
+        return _Search(krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least))
+
+    def cycle(search: _Search) -> _Search:
+        search = lax.while_loop(lambda s: ~s.settled & can_grow(s.krylov), extend, search)
+        return search._replace(krylov=_restart(search))
+
+    Q = jnp.pad(ritz.locked_vectors, ((0, 0), (0, size - keep)))
+    block = orthonormalise(start, seed, against=Q[:, : goal.k])
+    T = jnp.zeros((size + b, size), Q.dtype)
+    krylov = _Krylov(Q, T, block, jnp.zeros_like(block), ritz.locked, jnp.int32(0))
+    krylov, pairs, _, settled = lax.while_loop(
+        lambda search: ~search.settled & in_budget(search.krylov),
+        cycle,
+        _Search(krylov, ritz, T[:size, :keep], jnp.bool_(False)),
+    )
+    return pairs._replace(vectors=krylov.Q[:, :keep]), settled, -(-krylov.turns // turns_per_step)
+
+
+def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Krylov:
+    """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
+    Q, T, block, known, filled, turns = krylov
+    Q = lax.dynamic_update_slice_in_dim(Q, block, filled, 1)
+    W = apply(block) - known
+    diagonal = inner(block, W)
+    W = W - dot(block, diagonal)
+    following = orthonormalise(W, fold(seed, turns), against=Q)
+    below = inner(following, W)
+    column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2, below])
+    T = lax.dynamic_update_slice(T, column, (filled, filled))
+    return _Krylov(Q, T, following, dot(block, adjoint(below)), filled + len(below), turns + 1)
+
+
+def _rayleigh_ritz(krylov: _Krylov, locked: Array, keep: int) -> tuple[Array, Array]:
+    """Diagonalise the active part of `T`. Locked columns stay in place and empty ones go last."""
+    size = krylov.T.shape[1]
+    index = jnp.arange(size)
+    is_locked, is_empty = index < locked, index >= krylov.filled
+    T = jnp.where(is_empty[:, None], 0, krylov.T[:size])
+    magnitude = jnp.abs(T)
+    bound = jnp.max(magnitude.sum(0) + magnitude.sum(1))
+    bound = jnp.where(bound > 0, 2 * bound, 1)
+    values, S = eigh_descending(T + jnp.diag(bound * is_locked - bound * is_empty))
+    S = jnp.where(is_locked | is_locked[:, None], jnp.eye(size, dtype=S.dtype), S)
+    return jnp.maximum(values[:keep], 0), S[:, :keep]
+
+
+def _coupling(krylov: _Krylov, S: Array) -> Array:
+    """Return the residuals of the Ritz vectors `Q S`, as coefficients of the next block."""
+    return dot(lax.dynamic_slice_in_dim(krylov.T, krylov.filled, krylov.block.shape[1]), S)
+
+
+def _restart(search: _Search) -> _Krylov:
+    """Shrink the basis to the Ritz vectors."""
+    krylov, ritz, S, _ = search
+    size, keep = S.shape
+    diagonal = jnp.diag(jnp.where(ritz.active, ritz.values, 0).astype(S.dtype))
+    Q, coupling = dot(krylov.Q, S), _coupling(krylov, S)
+    return krylov._replace(
+        Q=jnp.pad(Q, ((0, 0), (0, size - keep))),
+        T=jnp.pad(jnp.concatenate([diagonal, coupling]), (0, size - keep)),
+        known=dot(Q, adjoint(coupling)),
+        filled=jnp.int32(keep),
+    )

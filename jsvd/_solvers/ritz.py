@@ -1,0 +1,132 @@
+"""Approximate singular vectors, and the one place that decides whether they are good enough."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jsvd._pytree import pytree, static
+from jsvd._tolerances import tolerances
+
+#: Rounding in an eigensolver leaves residuals of this many eps times its largest eigenvalue.
+_EIGENSOLVER_NOISE = 2
+#: The share of `tol` that such rounding may take in a solution that will be differentiated.
+_SHARP_NOISE = 0.1
+
+
+class Ritz(NamedTuple):
+    """Approximate eigenpairs of `X^H X`: the locked ones first, then the rest in descending order.
+
+    A locked pair has converged, and later rounds search only its orthogonal complement.
+    """
+
+    values: Array  # (p,), squares of singular values
+    vectors: Array  # (n, p)
+    error: Array  # (p,), the residual in exact arithmetic
+    noise: Array  # (p,), the residual that rounding may add
+    locked: Array  # ()
+
+    @property
+    def active(self) -> Array:
+        """Which pairs are not locked."""
+        return jnp.arange(len(self.values)) >= self.locked
+
+    @property
+    def locked_vectors(self) -> Array:
+        """The vectors, with zeros in place of the active ones."""
+        return jnp.where(self.active, 0, self.vectors)
+
+    def with_active(self, values: Array, error: Array) -> "Ritz":
+        """Take the values and errors of the active pairs from a new eigensolve."""
+        active = self.active
+        top = jnp.max(jnp.where(active, values, 0))
+        noise = _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
+        return self._replace(
+            values=jnp.where(active, values, self.values),
+            error=jnp.where(active, error, self.error),
+            noise=jnp.where(active, noise, self.noise),
+        )
+
+
+class Verdict(NamedTuple):
+    """How far a set of Ritz pairs is from the goal."""
+
+    rank: Array  # (p,), each pair's place in descending order
+    residuals: Array  # (p,), as singular triplets
+    converged: Array  # (p,)
+    settled: Array  # more steps in this round would not help
+    unsure: Array  # even if all have converged, this round may have missed a value
+    noise_limit: Array  # the rounding in `X^H X` that the k-th pair can bear
+
+
+@pytree
+class Goal:
+    """The k leading triplets to residual `tol`; if `sharp`, well enough to differentiate."""
+
+    tol: Array
+    #: The norm of a part of the data that products cancel. It counts as the largest value.
+    offset: Array
+    k: int = static()
+    sharp: bool = static()
+
+    def judge(self, ritz: Ritz, block: int | None = None) -> Verdict:
+        """Compare `ritz` with the goal; `block` is the width of the Krylov block, if any."""
+        k, limits = self.k, tolerances(ritz.values.dtype)
+        s, active = jnp.sqrt(jnp.maximum(ritz.values, 0)), ritz.active
+        index = jnp.arange(len(s))
+        rank = jnp.sum((s > s[:, None]) | ((s == s[:, None]) & (index < index[:, None])), 1)
+        kept = rank < k
+
+        def at(place: int, x: Array = s) -> Array:
+            return jnp.sum(jnp.where(rank == place, x, 0))
+
+        s1, last, following = jnp.maximum(at(0), self.offset), at(k - 1), at(k)
+        floor = jnp.maximum(limits.rounding * s1, jnp.finfo(s.dtype).tiny ** 0.5)
+        level = jnp.maximum(s, floor)
+
+        # A block of b vectors finds at most b copies of a value, and nearly equal values act as
+        # copies. Within such a cluster the error of a value is as large as its residual.
+        tol, cluster = self.tol, jnp.zeros_like(active)
+        if block is not None:
+            near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - tol - 10 * limits.residual))
+            cluster = active & kept & (near.sum(1) >= block - min(2, block // 4))
+            tol = jnp.where(cluster.any(), tol * (limits.value / limits.residual), tol)
+
+        # Every pair aims at the smallest one's target, since a locked pair's residual leaks into
+        # those found later. A vector's error is its residual over the gap, hence the sharp target.
+        aim = tol * last + floor
+        if self.sharp:
+            aim = jnp.minimum(aim, jnp.maximum(3 * tol * (s - following), limits.eps * s1))
+        small = ritz.error <= aim * level
+
+        def bearable(value: Array, last: Array) -> Array:
+            relative = self.tol * (_SHARP_NOISE if self.sharp else 1)
+            return (relative * last + floor) * jnp.maximum(value, floor)
+
+        resolved = ritz.noise <= bearable(s, last)
+
+        # Squaring costs a value its digits when far larger ones share its round. Those dominant
+        # values are found first, alone. The bound on the k-th value errs high while it converges.
+        highest = jnp.sqrt(last**2 + at(k - 1, ritz.error))
+        own_noise = _EIGENSOLVER_NOISE * limits.eps * ritz.values
+        dominant = active & (own_noise > bearable(highest, highest))
+
+        # The best pair that is not kept stands guard when no kept one can: it must be seen to lie
+        # below the k-th value. A larger value that it hid would have a share of about 1/sqrt(n).
+        guard = index == ritz.locked + jnp.sum(active & kept)
+        relies_on_locked = jnp.any(~active & (rank == k - 1))
+        share = jnp.where(relies_on_locked, 0.3 / len(ritz.vectors) ** 0.5, 0.1)
+        guarded = ritz.error <= jnp.maximum(share * (last - s), floor if self.sharp else aim) * level
+        unguarded = guard & ~guarded & (relies_on_locked | self.sharp)
+
+        waiting = jnp.where(
+            dominant.any(), dominant & resolved & ~small, (active & kept & ~small) | unguarded
+        )
+        return Verdict(
+            rank=rank,
+            residuals=jnp.maximum(ritz.error, ritz.noise) / level,
+            converged=kept & small & resolved,
+            settled=~waiting.any(),
+            unsure=jnp.any(cluster & (s > last * (1 + limits.value) + floor)) | dominant.any(),
+            noise_limit=bearable(last, last),
+        )

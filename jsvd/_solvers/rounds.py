@@ -1,0 +1,98 @@
+"""Rounds of an eigensolver on `X^H X`, each outside the vectors that earlier ones have locked.
+
+One round is the rule. Another follows in three cases, all with the same cure:
+
+- Values so small that squaring lost them beside the largest. Without those they are accurate.
+- A value repeated so often that the Krylov block may have missed copies.
+- A warm start, which may be blind to a new direction.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._operators.operator import Normal
+from jsvd._random import fold, noise
+from jsvd._solvers.choose import Plan
+from jsvd._solvers.gram import Gram, diagonalise
+from jsvd._solvers.lanczos import lanczos
+from jsvd._solvers.ritz import Goal, Ritz
+from jsvd._solvers.solution import Solution
+from jsvd._sums import dot
+from jsvd._tolerances import DEFAULT_MAX_STEPS
+
+#: Steps from a warm start before the narrow, cheaper iteration takes over what is left.
+_WARM_STEPS = 3
+#: A smaller budget may not let that iteration finish, so all of it goes to the warm start.
+_COLD_STEPS = 30
+
+
+class _Progress(NamedTuple):
+    ritz: Ritz
+    residuals: Array
+    gram: Gram | None
+    noise_limit: Array
+    steps: Array
+    done: Array
+
+
+def in_rounds(
+    op: Normal, goal: Goal, plan: Plan, seed: Array, max_steps: Array | None, guess: Array | None
+) -> Solution:
+    """Solve by `plan`. `guess` holds k approximate right vectors to start from."""
+    n, k, basis = op.shape[1], goal.k, plan.basis
+    budget = jnp.asarray(DEFAULT_MAX_STEPS if max_steps is None else max_steps, jnp.int32)
+    # The offset is NaN for input that is not finite, and then no step is taken.
+    budget = jnp.where(jnp.isfinite(goal.offset), budget, 0)
+
+    def one_round(progress: _Progress) -> _Progress:
+        ritz, gram, round_seed = progress.ritz, progress.gram, fold(seed, progress.steps)
+        if gram is not None:
+            gram = gram.refreshed(op, ritz, k, progress.noise_limit)
+        if basis is None:
+            assert gram is not None
+            ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
+        else:
+            apply = op.gram if gram is None else lambda V: dot(gram.matrix, V)
+            start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
+            left = budget - progress.steps
+            ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
+        progress = progress._replace(gram=gram, steps=progress.steps + steps)
+        return _lock(progress, ritz, goal, settled, basis and basis.block)
+
+    values = jnp.zeros(n if basis is None else basis.keep, goal.tol.dtype)
+    vectors = jnp.zeros((n, len(values)), op.dtype)
+    ritz = Ritz(values, vectors, values + jnp.inf, values, jnp.int32(0))
+    gram = Gram.unformed(op) if plan.explicit else None
+    progress = _Progress(ritz, values, gram, values[0], jnp.int32(0), jnp.bool_(False))
+    if guess is not None and plan.warm is not None:
+        allowed = jnp.where(budget < _COLD_STEPS, budget, _WARM_STEPS) * jnp.any(guess != 0)
+        ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
+        progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None)
+
+    progress = lax.while_loop(lambda p: ~p.done & (p.steps < budget), one_round, progress)
+    order = jnp.argsort(-progress.ritz.values)
+    return Solution(
+        s=jnp.sqrt(progress.ritz.values[order]),
+        V=progress.ritz.vectors[:, order],
+        residuals=progress.residuals[order[:k]],
+        steps=progress.steps,
+        converged=progress.done,
+    )
+
+
+def _lock(
+    progress: _Progress, ritz: Ritz, goal: Goal, settled: Array, block: int | None
+) -> _Progress:
+    """End a round: move the converged pairs to the front, and decide whether another is needed."""
+    verdict = goal.judge(ritz, block)
+    order = jnp.argsort(verdict.rank + len(verdict.rank) * ~verdict.converged)
+    locked = verdict.converged.sum(dtype=jnp.int32)
+    values, vectors, error, rounding = (x[..., order] for x in ritz[:4])
+    return progress._replace(
+        ritz=Ritz(values, vectors, error, rounding, locked),
+        residuals=verdict.residuals[order],
+        noise_limit=verdict.noise_limit,
+        done=settled & (locked == goal.k) & ~verdict.unsure,
+    )

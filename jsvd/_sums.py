@@ -1,0 +1,123 @@
+"""Matrix products at full precision, whose long sums stay accurate.
+
+A plain float32 product over a million terms can be wrong in the third digit. Long sums are
+therefore cut into slabs, and the slabs' results are added with compensation.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._tangents import tangent_of
+
+#: The longest sum that one product may hold, down a column and along a row of its operand.
+_LONGEST_PLAIN = (2**17, 2**14)
+#: XLA sums term by term, without blocking, when an operand is narrower than this.
+_NARROWEST_BLOCKED = 8
+_SLAB = 1024
+_MOST_UNCOMPENSATED = 256
+
+
+def dot(A: Array, B: Array) -> Array:
+    """Return `A @ B` for a short inner axis. Accelerators would otherwise round the operands."""
+    return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+
+
+def adjoint(A: Array) -> Array:
+    """Return the conjugate transpose."""
+    return A.conj().T
+
+
+def inner(A: Array, B: Array) -> Array:
+    """Return `A^H B` for operands with any number of rows."""
+    # With the narrow operand on the left, XLA reads the wide one in place.
+    return adjoint(long_dot(B.conj(), A, 0))
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return `a + b` and its rounding error, exactly (Knuth)."""
+    total = lax.optimization_barrier(a + b)
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def long_dot(A: Array, B: Array, axis: int) -> Array:
+    """Contract `axis` of `A` with the rows of `B`: `A.T @ B` for axis 0, `A @ B` for axis 1."""
+
+    def blocked(A: Array, B: Array) -> Array:
+        product = _contract(_widened(A, 1 - axis), _widened(B, 1), axis)
+        return product[: A.shape[1 - axis], : B.shape[1]]
+
+    if len(B) <= _SLAB:
+        return _contract(A, B, axis)
+    if len(B) <= _LONGEST_PLAIN[axis]:
+        return blocked(A, B)
+    return sum_over_slabs(blocked, (A, B), (axis, 0))
+
+
+@functools.partial(long_dot.defjvp, symbolic_zeros=True)
+def _long_dot_jvp(
+    axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Transposing the loop over slabs would add a full-size cotangent once per slab.
+    return long_dot(*primals, axis), tangent_of(lambda x: _contract(*x, axis), primals, tangents)
+
+
+def sum_over_slabs(
+    f: Callable[..., Array], arrays: Sequence[Array], axes: Sequence[int], slab: int = _SLAB
+) -> Array:
+    """Add up `f(*pieces)` over matching pieces of `arrays`, each cut along its axis."""
+    length = arrays[0].shape[axes[0]]
+    # A slice across a sharded axis would gather it, so each device loops over its own part.
+    parts = math.gcd(length, jax.device_count())
+    if parts == 1:
+        return _sum_part(f, arrays, axes, slab)
+    split = [
+        A.reshape(*A.shape[:axis], parts, -1, *A.shape[axis + 1 :])
+        for A, axis in zip(arrays, axes, strict=True)
+    ]
+    return jax.vmap(lambda *part: _sum_part(f, part, axes, slab), tuple(axes))(*split).sum(0)
+
+
+def _sum_part(
+    f: Callable[..., Array], arrays: Sequence[Array], axes: Sequence[int], slab: int
+) -> Array:
+    length = arrays[0].shape[axes[0]]
+    if length <= slab:
+        return f(*arrays)
+    count = -(-length // slab)
+    slab = -(-length // count)
+
+    def term(i: Array | int) -> Array:
+        # The last slab overlaps its neighbour; zeroing the overlap saves compiling `f` twice.
+        start = jnp.minimum(i * slab, length - slab)
+        fresh = start + jnp.arange(slab) >= i * slab
+        first, *others = (
+            lax.dynamic_slice_in_dim(A, start, slab, axis)
+            for A, axis in zip(arrays, axes, strict=True)
+        )
+        return f(jnp.where(jnp.expand_dims(fresh, 1 - axes[0]), first, 0), *others)
+
+    def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, error = sums
+        if count <= _MOST_UNCOMPENSATED:
+            return total + term(i), error
+        return two_sum(total, term(i) + error)
+
+    zeros = jnp.zeros_like(term(0))
+    return lax.fori_loop(0, count, add, (zeros, zeros))[0]
+
+
+def _contract(A: Array, B: Array, axis: int) -> Array:
+    return lax.dot_general(A, B, (((axis,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def _widened(A: Array, axis: int) -> Array:
+    padding = [(0, 0), (0, 0)]
+    padding[axis] = (0, max(0, _NARROWEST_BLOCKED - A.shape[axis]))
+    return jnp.pad(A, padding) if padding[axis][1] else A

@@ -1,0 +1,40 @@
+"""Every threshold of the accuracy contract, by precision."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+
+
+class Tolerances(NamedTuple):
+    """Thresholds for one floating-point type; `s1` is the largest singular value."""
+
+    eps: float
+    #: The default `tol`: a residual relative to the singular value.
+    residual: float
+    #: The promised relative error of a singular value.
+    value: float
+    #: Values closer than `tie * s1` are tied, and no derivative separates them.
+    tie: float
+
+    @property
+    def rounding(self) -> float:
+        """The residual, relative to `s1`, that rounding alone can leave."""
+        return 10 * self.eps
+
+    @property
+    def zero(self) -> float:
+        """The size, relative to `s1`, up to which a singular value is numerically zero."""
+        return 50 * self.eps
+
+
+_SINGLE = Tolerances(eps=2.0**-23, residual=1e-4, value=1e-4, tie=5e-5)
+_DOUBLE = Tolerances(eps=2.0**-52, residual=1e-8, value=1e-10, tie=1e-9)
+
+#: The default budget of steps, for the solver and for the derivative's linear solve.
+DEFAULT_MAX_STEPS = 5000
+
+
+def tolerances(dtype: DTypeLike) -> Tolerances:
+    """Return the thresholds for a real or complex computing type."""
+    return _DOUBLE if np.finfo(np.dtype(dtype)).bits == 64 else _SINGLE

@@ -1,0 +1,239 @@
+"""The forward contract, on hard inputs, for every method and every kind of input."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jsvd
+
+from oracles import (
+    SHAPE,
+    K,
+    check_state,
+    check_svd,
+    check_values,
+    decaying,
+    embedded,
+    gaussian,
+    planted,
+    random_sparse,
+    reference,
+    using,
+)
+
+HARD = {
+    "decaying": decaying(),
+    "flat": gaussian(*SHAPE),
+    "graded": planted(np.r_[np.logspace(0, -5, K), np.logspace(-5.1, -6, 40)]),
+    "offset": gaussian(*SHAPE) + 1000,
+    "rank two": planted([2, 1]),
+    "constant": np.full(SHAPE, 0.1, np.float32),
+    "zeros": np.zeros(SHAPE, np.float32),
+    "identity": np.eye(*SHAPE, dtype=np.float32),
+    "spike": planted(np.r_[1.001, np.ones(89)]),
+    "one row": embedded(gaussian(1, 90)),
+    "one column": embedded(gaussian(120, 1)),
+    "tiny": decaying() * np.float32(1e-20),
+    "huge": decaying() * np.float32(1e20),
+}
+_FULL = jsvd.sparse(scipy.sparse.csr_array(np.ones(SHAPE, np.float32)))
+_FREE = jax.jit(lambda X: jsvd.svd(jsvd.operator(lambda v: _times(X, v), X.shape), K))
+KINDS = {
+    "dense": lambda X: jsvd.svd(X, K),
+    "wide": lambda X: jsvd.svd(X.T, K),
+    "sparse": lambda X: jsvd.svd(_FULL.with_data(X.ravel()), K),
+    "operator": _FREE,
+}
+
+
+def _times(X, v):
+    return jnp.matmul(X, v, precision="highest")
+
+
+@pytest.mark.parametrize("name", HARD)
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [(kind, method) for kind in ("dense", "wide") for method in ("direct", "gram")]
+    + [(kind, method) for kind in KINDS for method in ("eigh", "lanczos")],
+    indirect=["method"],
+)
+def test_hard_input(method, kind, name):
+    X = HARD[name]
+    check_svd(X.T if kind == "wide" else X, KINDS[kind](X))
+
+
+def test_random_spectra(method):
+    @settings(max_examples=40, deadline=None, derandomize=True, database=None)
+    @given(st.lists(st.tuples(st.floats(-7, 0), st.integers(1, 11)), min_size=1, max_size=8))
+    def check(levels):
+        X = planted(np.concatenate([np.full(copies, 10**power) for power, copies in levels]))
+        check_svd(X, jsvd.svd(X, K))
+
+    check()
+
+
+def test_complex_double_precision(method, x64):
+    cluster = np.r_[1 + 1e-9 * np.arange(20), np.linspace(0.5, 0, 60)]
+    for values in np.arange(1, 91) ** -0.5, np.logspace(0, -40, 16), cluster, [1.0]:
+        X = planted(values, SHAPE[::-1], dtype=np.complex128)
+        result = jsvd.svd(X, K)
+        assert (result.U.dtype, result.s.dtype) == (np.complex128, np.float64)
+        check_svd(X, result)
+
+
+def test_every_method_gives_the_same_signs(method):
+    X = decaying()
+    for actual, expected in zip(jsvd.svd(X, K), reference(X, K), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
+    X = embedded([[1, -1, 1, -1]])
+    np.testing.assert_allclose(jsvd.svd(X, K).Vt[0, :4], [0.5, -0.5, 0.5, -0.5], atol=1e-5)
+
+
+@using("eigh", "gram", "lanczos")
+def test_more_copies_than_the_block(method):
+    X = scipy.sparse.block_diag([random_sparse((12, 9), 0.5)] * 40, "csr")
+    check_svd(X, jsvd.svd(X, 45))
+
+
+def test_large_flat_spectrum():
+    X = gaussian(3000, 1500)
+    values = np.sqrt(np.linalg.eigvalsh(X.T.astype(float) @ X))[::-1]
+    check_svd(X, jsvd.svd(X, 10), values)
+
+
+@using("lanczos")
+def test_many_restarts_keep_the_accuracy(method):
+    n = 1500
+    X = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
+    check_svd(X, jsvd.svd(X, 3, tol=1e-6), 2 + 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1)))
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (7, 1), (7, 4), (130, 70)])
+def test_full_rank(shape):
+    X = gaussian(*shape)
+    X[:, -1] = X[:, 0]
+    check_svd(X, jsvd.svd(X, min(shape)))
+
+
+@pytest.mark.parametrize("kind", ["tall", "wide", "sparse"])
+def test_long_sums(kind):
+    X = 0.5 + 0.1 * gaussian(2_000_003, 4) * np.float32([0, 1, 2, 3])
+    X[:, 0] = 1
+    X = {"tall": X, "wide": X.T, "sparse": scipy.sparse.csr_array(X)}[kind]
+    check_svd(X, jsvd.svd(X, 2))
+
+
+@using("lanczos")
+class TestWarmStart:
+    def test_finds_a_vector_orthogonal_to_the_start(self, method):
+        values = np.r_[np.linspace(10, 6, K), np.linspace(5.9, 1, 85)]
+        before = jsvd.svd(embedded(np.diag(values)), K)
+        for hidden in 20, 6.02:
+            X = embedded(np.diag(np.r_[values[:-1], hidden]))
+            check_svd(X, jsvd.svd(X, K, init=before))
+
+    def test_from_an_unrelated_matrix(self, method):
+        for X in HARD.values():
+            check_svd(X, jsvd.svd(X, K, init=jsvd.svd(gaussian(*SHAPE, seed=1), K)))
+
+    def test_from_an_empty_state_is_cold(self, method):
+        X = decaying()
+        warm, cold = jsvd.svd(X, K, init=jsvd.empty_state(SHAPE[1], K)), jsvd.svd(X, K)
+        assert warm.info.steps == cold.info.steps
+        np.testing.assert_allclose(warm.Vt, cold.Vt, atol=1e-5)
+
+    def test_improves_one_step(self, method):
+        X = decaying().T
+        start = jsvd.svd(X + 1e-4 * gaussian(*X.shape), K)
+        result = jsvd.svd(X, K, init=start, max_steps=1)
+        assert result.info.steps == 1
+        np.testing.assert_allclose(result.s, reference(X, K)[1], rtol=1e-3)
+
+
+class TestFailure:
+    @pytest.mark.parametrize("bad", [np.inf, np.nan])
+    def test_concrete(self, method, bad):
+        X = np.ones(SHAPE, np.float32)
+        X[0, 0] = bad
+        with pytest.raises(ValueError, match="NaN or Inf"):
+            jsvd.svd(X, K)
+
+    @pytest.mark.parametrize(
+        ("method", "shape"), [("direct", (3, 3)), ("eigh", (3, 3)), ("lanczos", SHAPE)],
+        indirect=["method"],
+    )
+    def test_one_lane(self, method, shape):
+        X = np.ones((3, *shape), np.float32)
+        X[0, 0, 0], X[2, 1, 1] = np.inf, np.nan
+        result = jax.vmap(lambda X: jsvd.svd(X, 2))(X)
+        assert result.info.converged.tolist() == [False, True, False]
+        assert all(np.isnan(factor[::2]).all() for factor in result)
+        check_svd(X[1], jax.tree.map(lambda x: x[1], result))
+
+    @using("lanczos")
+    def test_max_steps_gives_the_best_estimate(self, method):
+        X = gaussian(*SHAPE)
+        errors = []
+        for steps in 1, 3, 6:
+            result = jsvd.svd(X, K, max_steps=steps)
+            assert (result.info.steps, result.info.converged) == (steps, False)
+            errors.append(abs(result.s - reference(X, K)[1]).max())
+        assert errors[0] > errors[1] > errors[2]
+
+    @using("lanczos")
+    def test_default_budget_fails_loudly(self, method, monkeypatch):
+        monkeypatch.setattr("jsvd._solvers.rounds.DEFAULT_MAX_STEPS", 2)
+        with pytest.raises(ValueError, match="did not converge"):
+            jsvd.svdvals(gaussian(101, 91), K)
+        assert np.isnan(jax.jit(lambda X: jsvd.svdvals(X, K))(gaussian(101, 91))).all()
+
+
+class TestStatistics:
+    @pytest.mark.parametrize("center", [False, True])
+    @using("direct", "lanczos")
+    def test_dense(self, method, center):
+        for name in sorted(HARD.keys() - {"huge", "tiny"}):
+            state, Z = jsvd.fit_transform(HARD[name], K, center=center)
+            check_state(HARD[name], state, center)
+            np.testing.assert_allclose(Z, jsvd.transform(state, HARD[name]), rtol=1e-5, atol=2e-3)
+
+    def test_weights_repeat_rows(self, method):
+        X, weights = decaying() + 3, np.arange(SHAPE[0]) % 4
+        repeated = np.repeat(X, weights, 0)
+        X[0] = 1e30  # a masked row may hold anything finite
+        check_state(repeated, jsvd.fit(X, K, center=True, weights=weights), center=True)
+
+    @pytest.mark.parametrize(("center", "weighted"), [(False, False), (True, False), (True, True)])
+    def test_sparse(self, center, weighted):
+        X = random_sparse(SHAPE[::-1], dtype=np.complex64 if weighted else np.float32)
+        X.data += 1
+        weights = np.arange(X.shape[0]) % 3 / 2 if weighted else None
+        state, Z = jsvd.fit_transform(X, K, center=center, weights=weights)
+        check_state(X, state, center, weights, Z, implicit=True)
+
+    @pytest.mark.parametrize("scale", [1e-20, 1e20])
+    @using("lanczos")
+    def test_scale(self, method, scale):
+        X = decaying()
+        plain, scaled = (jsvd.fit_transform(X * np.float32(c), K)[0] for c in (1, scale))
+        check_values(scaled.singular_values, reference(X, K)[1] * scale)
+        np.testing.assert_allclose(scaled.components, plain.components, atol=1e-3)
+        ratios = scaled.explained_variance_ratio, plain.explained_variance_ratio
+        np.testing.assert_allclose(*ratios, rtol=1e-3)
+
+    @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+    def test_far_from_the_origin(self, convert):
+        X = gaussian(1_000_000, 4) * np.float32([1, 0.3, 0.1, 0.01]) + np.float32(1e4)
+        state, Z = jsvd.fit_transform(convert(X), 4, center=True)
+        check_state(X, state, center=True, Z=Z)
+        np.testing.assert_allclose(state.components, np.eye(4), atol=5e-3)
+        assert state.explained_variance_ratio.sum() <= 1 + 1e-6
+
+    def test_variance_is_not_sorted(self):
+        state = jsvd.fit([[10, 1], [10, -1], [10, 1], [10, -1]], 2)
+        np.testing.assert_allclose(state.singular_values, [20, 2], rtol=1e-6)
+        np.testing.assert_allclose(state.explained_variance, [0, 1], atol=1e-6)

@@ -1,0 +1,162 @@
+"""States and results, the transforms, and their behaviour under JAX's transformations."""
+
+import dataclasses
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jsvd
+
+from oracles import (
+    K,
+    check_state,
+    compilations,
+    decaying,
+    exact,
+    gaussian,
+    planted,
+    random_sparse,
+    reference,
+    relative_error,
+    using,
+)
+
+X = decaying((30, 20)) + 1
+
+
+@pytest.fixture(scope="module")
+def state():
+    return jsvd.fit(X, K, center=True)
+
+
+def test_result_unpacks_and_reports_the_gap():
+    U, s, Vt = result = jsvd.svd(X, K)
+    assert (U.shape, s.shape, Vt.shape, len(result)) == ((30, K), (K,), (K, 20), 3)
+    assert result[1] is result.s
+    values = reference(X, K + 1)[1]
+    np.testing.assert_allclose(result.info.gap, 1 - values[K] / values[K - 1], rtol=1e-3)
+
+
+def test_state_is_frozen_and_readable(state):
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        state.mean = 0
+    assert state.replace(n_samples=1).n_samples == 1
+    assert "components=float32[5, 20]" in repr(state)
+    assert "n_samples=30." in repr(state)
+
+
+def test_transform_takes_any_leading_axes(state):
+    expected = (exact(X) - exact(state.mean)) @ exact(state.components).T
+    assert relative_error(jsvd.transform(state, X[0]), expected[0]) < 1e-5
+    Z = jsvd.transform(state, X.reshape(2, 15, 20))
+    assert relative_error(Z, expected.reshape(2, 15, K)) < 1e-5
+    U, s, Vt = reference(X - X.mean(0), K)
+    rebuilt = jsvd.inverse_transform(state, Z).reshape(X.shape)
+    assert relative_error(rebuilt, U * s @ Vt + X.mean(0)) < 1e-5
+
+
+def test_whitening():
+    data = planted([3, 1], X.shape) + 100
+    state, Z = jsvd.fit_transform(data, K, center=True, whiten=True)
+    np.testing.assert_allclose(Z[:, :2].var(0), 1, rtol=1e-3)
+    np.testing.assert_array_equal(Z[:, 2:], 0)
+    np.testing.assert_allclose(jsvd.transform(state, data, whiten=True), Z, atol=1e-4)
+    np.testing.assert_allclose(jsvd.inverse_transform(state, Z, whiten=True), data, atol=1e-4)
+
+
+def test_transform_refuses_nan(state):
+    with pytest.raises(ValueError, match="X contains NaN"):
+        jsvd.transform(state, X * np.nan)
+    with pytest.raises(ValueError, match="Z contains NaN"):
+        jsvd.inverse_transform(state, np.full(K, np.inf))
+
+
+def test_scipy_sizes_share_a_program(state):
+    jsvd.transform(state, random_sparse((3, 20)))
+    with compilations() as compiled:
+        for rows in 0, 1, 7, 40:
+            batch = random_sparse((rows, 20), 0.3, seed=rows)
+            expected = (exact(batch) - exact(state.mean)) @ exact(state.components).T
+            np.testing.assert_allclose(jsvd.transform(state, batch), expected, atol=1e-5)
+    assert not compiled
+
+
+def test_truncate(state):
+    check_state(X, jsvd.truncate(state, 2), center=True)
+    chex.assert_trees_all_equal_shapes_and_dtypes(jsvd.truncate(state, 2), jsvd.empty_state(20, 2))
+    two = float(state.explained_variance_ratio[:2].sum())
+    assert len(jsvd.truncate(state, variance=two).components) == 2
+    assert len(jsvd.truncate(state, variance=two + 0.01).components) == 3
+    with pytest.raises(ValueError, match="out of reach"):
+        jsvd.truncate(state, variance=0.999)
+    with pytest.raises(TypeError, match="exactly one"):
+        jsvd.truncate(state)
+    with pytest.raises(TypeError, match="give k"):
+        jax.jit(lambda state: jsvd.truncate(state, variance=0.5))(state)
+
+
+@using("lanczos")
+def test_calls_repeat_without_compiling(method):
+    def call(seed):
+        return jsvd.svd(decaying(), np.int64(K), key=jax.random.key(seed), tol=10.0 ** -(2 + seed))
+
+    first = call(0)
+    with compilations() as compiled:
+        again, other = call(0), call(1)
+    assert not compiled
+    chex.assert_trees_all_equal(first, again)
+    assert not np.array_equal(first.Vt, other.Vt)
+
+
+def test_scan_and_cond():
+    def step(state, X):
+        fitted = jax.lax.cond(X[0, 0] > 0, lambda: jsvd.fit(X, K, init=state), lambda: state)
+        return fitted, None
+
+    check_state(X, jax.lax.scan(step, jsvd.empty_state(20, K), jnp.stack([X, -X]))[0])
+
+
+def test_stacked_state_is_refused():
+    states = jax.vmap(jax.vmap(lambda X: jsvd.fit(X, K)))(jnp.stack([X, 2 * X])[None])
+    check_state(2 * X, jax.tree.map(lambda x: x[0, 1], states))
+    with pytest.raises(ValueError, match="stack from vmap"):
+        jsvd.transform(states, X)
+
+
+@using("direct", "eigh")
+def test_three_vmapped_fits_do_not_deadlock(method):
+    batches = gaussian(3, 64, 48, 48)
+    fit = jax.vmap(lambda X: jsvd.fit(X, 4).singular_values)
+    three = jax.jit(lambda a, b, c: (fit(a), fit(b), fit(c)))
+    for _ in range(100):
+        values = jax.block_until_ready(three(*batches))
+    np.testing.assert_allclose(values, np.linalg.svd(batches, compute_uv=False)[..., :4], rtol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators(platform):
+    def loss(X, A, small):
+        state, Z = jsvd.fit_transform(X, K, center=True)
+        state = jsvd.truncate(jsvd.update(state, A), 3)
+        rebuilt = jsvd.inverse_transform(state, jsvd.transform(state, A))
+        mapped = jax.vmap(lambda X: jsvd.spectral_map(jnp.sqrt, jsvd.low_rank(X, 2), 2))(small)
+        return Z.sum() + rebuilt.sum() + mapped.sum() + jsvd.svd(X[:300, :90].T, K).U.sum()
+
+    arguments = np.zeros((900, 800), "f"), jsvd.sparse(random_sparse((900, 800))), gaussian(2, 4, 3)
+    gradient = jax.jit(jax.grad(loss, (0, 2)))
+    # `export` refuses host callbacks and custom calls outside JAX's stable set.
+    program = jax.export.export(gradient, platforms=[platform])(*arguments).mlir_module()
+    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    if platform == "cuda":  # on a TPU, JAX's own factorisations add products
+        assert all("HIGHEST" in line for line in products)
+
+
+def test_import_is_light():
+    code = "import sys, jsvd; print({'flax', 'sklearn', 'scipy.sparse'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
