@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jsvd._blocks import fit_blocks
 from jsvd._fit import fit, fit_transform, truncate
 from jsvd._operators.convert import sparse
 from jsvd._operators.free import LinearOperator, operator
@@ -26,6 +27,7 @@ __all__ = [
     "SparseMatrix",
     "empty_state",
     "fit",
+    "fit_blocks",
     "fit_transform",
     "inverse_transform",
     "low_rank",

@@ -26,9 +26,9 @@ def lane_by_lane(f: _F) -> _F:
         def lane(mapped: list[jax.Array]) -> Any:
             source = iter(mapped)
             merged = [next(source) if flag else x for x, flag in zip(leaves, flags, strict=True)]
-            return wrapped(*tree.unflatten(merged))
+            return wrapped(*jax.tree.unflatten(tree, merged))
 
-        axes = tree.unflatten([0 if flag else None for flag in flags])
+        axes = jax.tree.unflatten(tree, [0 if flag else None for flag in flags])
         result = lax.platform_dependent(
             cpu=lambda: lax.map(lane, [x for x, flag in zip(leaves, flags, strict=True) if flag]),
             default=lambda: jax.vmap(f, axes, axis_size=size)(*args),
@@ -36,5 +36,3 @@ def lane_by_lane(f: _F) -> _F:
         return result, jax.tree.map(lambda _: True, result)
 
     return cast(_F, functools.wraps(f)(wrapped))
-
-

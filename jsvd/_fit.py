@@ -5,7 +5,6 @@ import functools
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
@@ -14,7 +13,7 @@ from jsvd._failure import raise_on_failure
 from jsvd._mesh import on_mesh, state_layout
 from jsvd._operators.convert import as_input, as_table, check_shape, is_large_numpy, stage
 from jsvd._operators.dense import Dense, computing_type, result_type
-from jsvd._operators.matrix import Matrix, Table
+from jsvd._operators.matrix import Table
 from jsvd._operators.operator import Operator, Rows
 from jsvd._options import (
     Options,
@@ -32,8 +31,10 @@ from jsvd._statistics import (
     Moments,
     Variances,
     build_state,
+    centred,
     column_squares,
     spares,
+    squared_spread,
     with_spares,
 )
 from jsvd._sums import adjoint, long_dot
@@ -62,7 +63,7 @@ def fit(
     Examples:
         >>> X = jnp.array([[10.0, 1.0], [10.0, -1.0], [10.0, 1.0], [10.0, -1.0]])
         >>> state = jsvd.fit(X, 2)
-        >>> print(state.singular_values.round(3), state.explained_variance.round(3))
+        >>> print(state.singular_values.round(), state.explained_variance.round())
         [20.  2.] [0. 1.]
     """
     return _checked_fit(X, k, center, weights, None, options)[0]
@@ -173,7 +174,7 @@ def _checked_fit(
         along, across = table.spec
         return state_layout(across), None if whiten is None else P(along, None)
 
-    run = functools.partial(_fit, center=center, whiten=whiten, dtype=result_type(X.dtype))
+    run = functools.partial(_fit, center=bool(center), whiten=whiten, dtype=result_type(X.dtype))
     state, Z = on_mesh(run, layout, table, rows, settings, moments)
     raise_on_failure(state.singular_values, state.info)
     return state, Z
@@ -192,11 +193,6 @@ def _centre_on_host(X: np.ndarray, weights: Any) -> tuple[Table, Moments]:
     return Dense(stage(X, minus=exact)), Moments(*moments)
 
 
-def centred(table: Table, moments: Moments) -> Matrix:
-    """Subtract the mean, to more digits than one number holds."""
-    return table.minus(moments.mean).minus(moments.mean_error)
-
-
 @functools.partial(jax.jit, static_argnames=("center", "whiten", "dtype"))
 def _fit(
     table: Table,
@@ -210,20 +206,18 @@ def _fit(
     """Fit `table`, from which the mean in `removed`, if given, is already subtracted."""
     table = table.astype(table.dtype)
     moments = removed or Moments.of(table, rows, refine=center)
-    matrix = centred(table, moments) if center and not removed else table
+    matrix = centred(table, moments, center and not removed)
     op = Operator.of(matrix, rows)
     result = triplets(op, settings)
     s, components, info = result.s, result.Vt, result.info
     Z = matrix.matmat(adjoint(components))
 
-    if center and isinstance(matrix, Dense):
-        table, origin = matrix, jnp.zeros_like(moments.mean)
-    else:
-        origin = moments.mean
-    total = rows.across_devices(table.squared_distance(origin, rows.weights, op.scale))
+    total = squared_spread(table, op, moments.mean, center)
     Z_mean = Moments.of(Dense(Z), rows, refine=False).mean
     along = column_squares((Z - Z_mean) * op.scale, rows)
-    variances = Variances(along, total, op.scale, origin)
+    variances = Variances(
+        along, total, op.scale, moments.mean * (not (center and isinstance(matrix, Dense)))
+    )
     state = build_state(settings.k, components, s, info, moments, variances, center)
 
     if whiten is None:

@@ -21,7 +21,7 @@ def abs2(A: Array) -> Array:
 
 def divide(a: ArrayLike, b: Array, where: Array) -> Array:
     """Return `a / b` where asked and 0 elsewhere, with a finite derivative everywhere."""
-    return a * (where / jnp.where(where, b, 1).astype(b.dtype))
+    return jnp.multiply(a, where / jnp.where(where, b, 1).astype(b.dtype))
 
 
 def safe_sqrt(x: Array) -> Array:

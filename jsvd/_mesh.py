@@ -12,18 +12,18 @@ _T = TypeVar("_T")
 
 
 def split_axes(X: Any) -> tuple[bool, bool]:
-    """Tell, for the rows and the columns of a matrix, whether they may be split over devices."""
+    """Tell whether the leading axes of `X`, and its last axis, may be split over devices."""
     if jax.device_count() == 1 or not isinstance(X, jax.Array):
         return False, False
     if not isinstance(X, jax.core.Tracer):
         local = X.sharding.shard_shape(X.shape)
-        return local[0] < X.shape[0], local[1] < X.shape[1]
+        return local[:-1] != X.shape[:-1], local[-1] != X.shape[-1]
     sharding = jax.typeof(X).sharding
     # Tracing hides automatic sharding, even the mesh when it comes from `in_shardings`.
     if sharding.mesh.empty or AxisType.Auto in sharding.mesh.axis_types:
         return True, True
-    rows, columns = explicit_spec(X)
-    return rows is not None, columns is not None
+    *rows, columns = explicit_spec(X)
+    return any(axis is not None for axis in rows), columns is not None
 
 
 def explicit_spec(X: Any) -> tuple[Any, ...]:

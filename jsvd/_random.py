@@ -30,7 +30,7 @@ def fold(seed: ArrayLike, data: ArrayLike) -> Array:
     return x ^ (x >> 16)
 
 
-def noise(seed: ArrayLike, shape: tuple[int, int], dtype: DTypeLike) -> Array:
+def noise(seed: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Return a matrix of uniform, non-zero entries whose columns have norm about one."""
     rows, columns = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
     odd = lax.bitcast_convert_type(fold(fold(seed, columns), rows) | 1, jnp.int32)

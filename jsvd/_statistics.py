@@ -1,26 +1,36 @@
 """Column means and variances, accurate however far the data lie from the origin."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsvd._linalg import divide, norm, safe_sqrt
 from jsvd._operators.dense import Dense
-from jsvd._operators.matrix import Table
-from jsvd._operators.operator import Rows
+from jsvd._operators.matrix import Matrix, Table
+from jsvd._operators.operator import Operator, Rows
+from jsvd._pytree import pytree
 from jsvd._results import SVDHistory, SVDInfo, SVDState
 from jsvd._sums import two_sum
 from jsvd._tolerances import tolerances
 
 
-class Moments(NamedTuple):
+@pytree
+class Moments:
     """A count of rows and their mean, each with the part that rounding dropped from it."""
 
     count: Array
     count_error: Array
     mean: Array
     mean_error: Array
+
+    @classmethod
+    def empty(cls, n: int, dtype: np.dtype[Any]) -> "Moments":
+        """Return the moments of no rows."""
+        zero, row = jnp.zeros((), np.finfo(dtype).dtype), jnp.zeros(n, dtype)
+        return cls(zero, zero, row, row)
 
     @classmethod
     def of(cls, table: Table, rows: Rows, refine: bool) -> "Moments":
@@ -42,7 +52,9 @@ class Moments(NamedTuple):
         count, count_error = _add(self.count, other.count, self.count_error + other.count_error)
         share = divide(other.count, count, count != 0)
         error = self.mean_error + share * (other.mean_error - self.mean_error)
-        return Moments(count, count_error, *_add(self.mean, share * (other.mean - self.mean), error))
+        return Moments(
+            count, count_error, *_add(self.mean, share * (other.mean - self.mean), error)
+        )
 
     def mean_from(self, other: "Moments") -> Array:
         """Return this mean minus that of `other`."""
@@ -52,6 +64,20 @@ class Moments(NamedTuple):
 def _add(a: Array, b: Array, error: Array) -> tuple[Array, Array]:
     total, dropped = two_sum(a, b)
     return two_sum(total, dropped + error)
+
+
+def centred(table: Table, moments: Moments, center: bool | Array) -> Matrix:
+    """Subtract the mean, if `center`, to more digits than one number holds."""
+    if center is False:
+        return table
+    return table.minus(center * moments.mean).minus(center * moments.mean_error)
+
+
+def squared_spread(table: Table, op: Operator, mean: Array, center: bool) -> Array:
+    """Return the scaled sum of squared distances from `mean`; `op` is `table`, centred or not."""
+    if center and isinstance(op.matrix, Dense):
+        table, mean = op.matrix, jnp.zeros_like(mean)
+    return op.rows.across_devices(table.squared_distance(mean, op.rows.weights, op.scale))
 
 
 def column_squares(Z: Array, rows: Rows) -> Array:
@@ -74,6 +100,7 @@ def spare_count(k: int) -> int:
     return 8 + k // 4
 
 
+@jax.jit(static_argnums=0)
 def build_state(
     k: int,
     components: Array,
@@ -134,6 +161,5 @@ def whitening_deviations(state: SVDState) -> Array:
     """Return `s / sqrt(n_samples)`, or 0 where `s` is no more than rounding."""
     limits, count = tolerances(state.singular_values.dtype), state.n_samples
     deviations = divide(state.singular_values, safe_sqrt(count), count != 0)
-    # Data far from the origin were already rounded to a few eps of their mean.
-    stored = 4 * limits.eps * norm(state.components * state.mean, 1)
+    stored = limits.storage * norm(state.components * state.mean, 1)
     return deviations * ~(deviations <= limits.zero * deviations[0] + lax.stop_gradient(stored))

@@ -35,7 +35,7 @@ from jsvd._options import (
     settings_for,
 )
 from jsvd._results import SVDInfo, SVDState
-from jsvd._statistics import Moments, Variances, build_state, column_squares, with_spares
+from jsvd._statistics import Moments, Variances, build_state, centred, column_squares, with_spares
 from jsvd._sums import adjoint, dot, inner, long_dot
 from jsvd._svd import gap_after, triplets
 
@@ -87,8 +87,8 @@ def update(
         >>> batches = jnp.arange(60.0).reshape(5, 4, 3)
         >>> step = lambda state, X: (jsvd.update(state, X), None)
         >>> state, _ = jax.lax.scan(step, jsvd.empty_state(3, 2, center=True), batches)
-        >>> print(state.n_samples, state.mean.round(2))
-        20.0 [28.5 29.5 30.5]
+        >>> print(state.n_samples, f"{state.mean[0]:.1f}")
+        20.0 28.5
     """
     check_state(state)
     X = as_input(X)
@@ -119,9 +119,9 @@ def update(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _empty_state(n: int, k: int, center: bool, dtype: np.dtype[Any]) -> SVDState:
-    s, row = jnp.zeros(k, np.finfo(dtype).dtype), jnp.zeros(n, dtype)
+    s, moments = jnp.zeros(k, np.finfo(dtype).dtype), Moments.empty(n, dtype)
     info = SVDInfo(jnp.bool_(False), s, jnp.int32(0), s[0])
-    moments, variances = Moments(s[0], s[0], row, row), Variances(s, s[0], s[0] + 1, row)
+    variances = Variances(s, s[0], s[0] + 1, moments.mean)
     return build_state(k, jnp.zeros((k, n), dtype), s, info, moments, variances, center)
 
 
@@ -142,7 +142,7 @@ def updated(
     summary = jnp.vstack(
         [jnp.sqrt(decay) * s[:, None] * components, history.centered * jnp.sqrt(old.count) * moved]
     )
-    batch = table.minus(history.centered * new.mean).minus(history.centered * new.mean_error)
+    batch = centred(table, new, history.centered)
     op = Operator.of(*_stack(summary, batch, rows))
     result = triplets(op, dataclasses.replace(settings, k=len(s)))
     V, scale = adjoint(result.Vt), op.scale

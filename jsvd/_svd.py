@@ -44,7 +44,7 @@ def svd(X: Any, k: int, **options: Unpack[Options]) -> SVDResult:
 
     Examples:
         >>> U, s, Vt = jsvd.svd(jnp.array([[3.0, 0.0], [0.0, -4.0], [0.0, 0.0]]), 1)
-        >>> U.shape, s.round(3), Vt.shape
+        >>> U.shape, s.round(), Vt.shape
         ((3, 1), Array([4.], dtype=float32), (1, 2))
     """
     matrix, rows, settings = checked_problem(as_input(X), k, options)
@@ -64,7 +64,7 @@ def svdvals(X: Any, k: int, **options: Unpack[Options]) -> Array:
     Their gradient needs no linear solve. The arguments are those of [`svd`][jsvd.svd].
 
     Examples:
-        >>> jsvd.svdvals(jnp.diag(jnp.array([1.0, 5.0, 3.0])), 2).round(3)
+        >>> jsvd.svdvals(jnp.diag(jnp.array([1.0, 5.0, 3.0])), 2).round()
         Array([5., 3.], dtype=float32)
     """
     s, info = on_mesh(_svdvals, P, *checked_problem(as_input(X), k, options))

@@ -22,7 +22,7 @@ def tangent_of(f: Callable[[_T], Array], primal: _T, tangent: _T) -> Array:
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangent)) if is_perturbed(t)}
 
     def of_moving(changed: dict[int, Array]) -> Array:
-        return f(tree.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return f(jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     result: Array = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
     return result

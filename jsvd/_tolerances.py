@@ -23,6 +23,11 @@ class Tolerances(NamedTuple):
         return 10 * self.eps
 
     @property
+    def storage(self) -> float:
+        """The spread, relative to their mean, that storing the data can give a constant column."""
+        return 4 * self.eps
+
+    @property
     def zero(self) -> float:
         """The size, relative to `s1`, up to which a singular value is numerically zero."""
         return 50 * self.eps

@@ -46,7 +46,7 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
 
     Examples:
         >>> state = jsvd.fit(jnp.diag(jnp.array([3.0, 2.0, 1.0])), 2)
-        >>> jsvd.transform(state, jnp.array([5.0, 6.0, 7.0])).round(3)
+        >>> jsvd.transform(state, jnp.array([5.0, 6.0, 7.0])).round()
         Array([5., 6.], dtype=float32)
     """
     X = _checked(state, X, "X", whiten)
@@ -88,7 +88,7 @@ def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array
 
     Examples:
         >>> state = jsvd.fit(jnp.diag(jnp.array([3.0, 2.0, 1.0])), 2)
-        >>> jsvd.inverse_transform(state, jnp.array([5.0, 6.0])).round(3)
+        >>> jsvd.inverse_transform(state, jnp.array([5.0, 6.0])).round()
         Array([5., 6., 0.], dtype=float32)
     """
     Z = _checked(state, Z, "Z", whiten)

@@ -163,7 +163,8 @@ class TestFailure:
             jsvd.svd(X, K)
 
     @pytest.mark.parametrize(
-        ("method", "shape"), [("direct", (3, 3)), ("eigh", (3, 3)), ("lanczos", SHAPE)],
+        ("method", "shape"),
+        [("direct", (3, 3)), ("eigh", (3, 3)), ("lanczos", SHAPE)],
         indirect=["method"],
     )
     def test_one_lane(self, method, shape):

@@ -28,7 +28,7 @@ from jsvd._tolerances import tolerances
 @jax.custom_jvp
 def diagonalise(M: Array, tie: Array) -> tuple[Array, Array, Array]:
     """Return `A, s, B` with `M = A diag(s) B^H`. Only the tangents of `A` and `B` matter."""
-    identity = jnp.zeros_like(M) + jnp.eye(len(M), dtype=M.dtype)
+    identity = _batched_like(M, jnp.eye(len(M)))
     return identity, jnp.diagonal(M).real, identity
 
 
@@ -76,7 +76,7 @@ def sample(f: Callable[[Array], Array], s: Array, tie: Array) -> Sampled:
 @jax.custom_jvp
 def map_core(M: Array, tie: Array, f: Sampled, unit: Array) -> Array:
     """Return `A f(s) B^H`, where `f` was sampled at `unit` times the values of `M`."""
-    return jnp.diag(f.values).astype(M.dtype)
+    return _batched_like(M, jnp.diag(f.values))
 
 
 @map_core.defjvp
@@ -94,13 +94,20 @@ def _map_core_jvp(primals: tuple[Array, Array, Sampled, Array], tangents: Any) -
     size = jnp.abs(values) + jnp.abs(slopes * s)
     smooth = jnp.abs(slope * gaps - rise) <= rounding * (size + size[:, None])
     both_null = null & null[:, None]
-    close = (smooth & (jnp.abs(gaps) <= 0.01 * sums)) | (jnp.abs(gaps) <= rounding * sums) | both_null
+    close = (
+        (smooth & (jnp.abs(gaps) <= 0.01 * sums)) | (jnp.abs(gaps) <= rounding * sums) | both_null
+    )
     differences = jnp.where(close, slope, divide(rise, gaps, ~close))
     means = jnp.where(both_null, slope, divide(values + values[:, None], sums, ~both_null))
 
     diagonal = jnp.eye(len(s), dtype=bool) & ~null
     tangent = jnp.where(diagonal, df.values, differences * H) + means * K
     return map_core(*primals), dot(A, dot(tangent, adjoint(B)))
+
+
+def _batched_like(M: Array, x: Array) -> Array:
+    # Under `vmap`, a `custom_jvp` result must be batched wherever its tangent is.
+    return 0 * M + x.astype(M.dtype)
 
 
 def _parts(A: Array, dM: Array, B: Array) -> tuple[Array, Array]:

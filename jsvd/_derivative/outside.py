@@ -1,14 +1,15 @@
 """The derivative's one linear solve: how each right vector moves out of the kept subspace."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import abs2, divide
+from jsvd._linalg import abs2, divide, project_out
+from jsvd._operators.operator import Operator
 from jsvd._solvers.solution import Solution
-from jsvd._sums import dot, inner
+from jsvd._sums import adjoint, dot, inner
 from jsvd._tangents import transposable
 from jsvd._tolerances import DEFAULT_MAX_STEPS, tolerances
 
@@ -16,33 +17,56 @@ _Map = Callable[[Array], Array]
 
 
 def solve_outside(
-    system: _Map, right: Array, solution: Solution, tie: Array, max_steps: Array | None
+    op: Operator, M: Array, V: Array, right: Array, solution: Solution, tie: Array, steps: Any
 ) -> Array:
-    """Solve `system(Y) = right`, whose column i is `(s_i^2 - X_r^H X_r) y_i`.
+    """Solve `Y M^H M - P X^H X P Y = right`, where `P` projects out `V`, in at most `steps` steps.
 
     A column whose value is tied with the first discarded one has no solution, and stays zero.
     """
-    k = right.shape[1]
+    # Under `shard_map`, JAX wants all that a solve reads to vary over the devices if any of it
+    # does. Every device holds the same vectors, so taking their mean only changes the type back.
+    rows = op.rows
+    op, M, V, right, solution, tie, steps = rows.copies((op, M, V, right, solution, tie, steps))
+
+    def on_copies(f: _Map) -> _Map:
+        return lambda Y: f(rows.copies(rows.mean_of_copies(Y)))
+
+    def system(Y: Array) -> Array:
+        return dot(Y, dot(adjoint(M), M)) - project_out(V, op.gram(project_out(V, Y)))
+
+    solve = on_copies(_solver(system, solution, tie, steps))
+    Y = lax.custom_linear_solve(
+        on_copies(transposable(system)),
+        right,
+        solve=lambda _, B: solve(B),
+        transpose_solve=lambda _, B: solve(B.conj()).conj(),
+    )
+    return rows.mean_of_copies(Y)
+
+
+def _solver(system: _Map, solution: Solution, tie: Array, max_steps: Array | None) -> _Map:
+    """Return the inverse of `system`, whose column i is `(s_i^2 - X_r^H X_r) y_i`."""
+    k = len(solution.residuals)
     s, spare, W = solution.s[:k], solution.s[k:, None], solution.V[:, k:]
+    assert solution.excess is not None
+    excess, spare_excess = solution.excess[:k], solution.excess[k:, None]
     free = s - spare[0] > tie
 
     # The exact inverse on the spare vectors, and 1 / s_i^2 on the rest.
     plain = divide(1, s**2, free)
-    correction = divide(1, (s - spare) * (s + spare), free) - plain
+    squares = lax.optimization_barrier((s**2, spare**2))  # rounded, as `excess` assumes
+    correction = divide(1, (squares[0] - squares[1]) + (excess - spare_excess), free) - plain
 
     def precondition(R: Array) -> Array:
         return R * plain + dot(W, correction * inner(W, R))
 
-    def solve(_: _Map, B: Array) -> Array:
-        if len(solution.s) == len(B):
-            return precondition(B)
-        return _conjugate_gradients(system, precondition, B, s * tie, max_steps)
+    def iterate(B: Array) -> Array:
+        return _conjugate_gradients(
+            lambda Y: system(Y) + Y * excess, precondition, B, s * tie, max_steps
+        )
 
-    def transpose_solve(transposed: _Map, B: Array) -> Array:
-        return solve(transposed, B.conj()).conj()
-
-    result: Array = lax.custom_linear_solve(transposable(system), right, solve, transpose_solve)
-    return result
+    # With the whole spectrum in hand, the solve is a division.
+    return precondition if len(solution.s) == len(W) else iterate
 
 
 class _Iterate(NamedTuple):

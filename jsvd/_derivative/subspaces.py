@@ -31,11 +31,10 @@ from jsvd._derivative.outside import solve_outside
 from jsvd._linalg import divide, project_out
 from jsvd._operators.operator import Operator
 from jsvd._options import Settings
-from jsvd._solvers import solve
+from jsvd._solvers import solve, tie_width
 from jsvd._solvers.solution import Solution
-from jsvd._sums import adjoint, dot
+from jsvd._sums import dot
 from jsvd._tangents import is_perturbed, tangent_of, transposable
-from jsvd._tolerances import tolerances
 
 
 class Subspaces(NamedTuple):
@@ -56,8 +55,10 @@ def subspaces(op: Operator, settings: Settings, sharp: bool = False) -> Subspace
     solution, Z = solve(op, settings, sharp)
     s, V, U = solution.s[: settings.k], solution.V[:, : settings.k], solution.U
     assert U is not None
-    tie = tolerances(op.dtype).tie * jnp.maximum(s[0], op.offset())
-    return Subspaces(U, jnp.diag(s).astype(op.dtype), V, Z, solution._replace(U=None), tie)
+    tie = tie_width(op, s)
+    excess = 0 * solution.s if solution.excess is None else solution.excess
+    solution = solution._replace(U=None, excess=excess)
+    return Subspaces(U, jnp.diag(s).astype(op.dtype), V, Z, solution, tie)
 
 
 @functools.partial(subspaces.defjvp, symbolic_zeros=True)
@@ -74,16 +75,13 @@ def _subspaces_jvp(
         dM = op.rows.inner(U, E)
         return dM, project_out(V, dot(F, M) + op.rmatmat(E - dot(U, dM)))
 
-    def system(Y: Array) -> Array:
-        return dot(Y, dot(adjoint(M), M)) - project_out(V, op.gram(project_out(V, Y)))
-
     E = tangent_of(lambda op: op.matmat(V), op, d_op)
     dM, right = inside_and_outside(E, tangent_of(lambda op: op.rmatmat(U), op, d_op))
     if is_perturbed(d_op.rows):
         dM = dM + dot(tangent_of(lambda rows: rows.inner(U, U), op.rows, d_op.rows), M) / 2
     dV = jnp.zeros_like(V)
     if settings.k < len(V):
-        dV = solve_outside(system, right, solution, tie, settings.max_steps)
+        dV = solve_outside(op, M, V, right, solution, tie, settings.max_steps)
     dZ = E + transposable(op.matmat)(dV)
     dU = dot(dZ - dot(U, dM), _inverse(M, tie))
     constant = zero_from_primal((result.solution, result.tie), symbolic_zeros=True)

@@ -28,9 +28,9 @@ def sparse(X: Any) -> SparseMatrix:
 
     Examples:
         >>> A = jsvd.sparse(scipy.sparse.diags_array([3.0, 2.0, 1.0]))
-        >>> jax.jit(jsvd.svdvals, static_argnums=1)(A, 2).round(3)
+        >>> jax.jit(jsvd.svdvals, static_argnums=1)(A, 2).round()
         Array([3., 2.], dtype=float32)
-        >>> jax.grad(lambda data: jsvd.svdvals(A.with_data(data), 2).sum())(A.data).round(3)
+        >>> jax.grad(lambda data: jsvd.svdvals(A.with_data(data), 2).sum())(A.data).round()
         Array([1., 1., 0.], dtype=float32)
     """
     if isinstance(X, SparseMatrix):

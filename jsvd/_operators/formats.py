@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jsvd._operators.chunks import WIDEST_CHUNK, Chunks, chunk_count, chunk_width, lay_out
 from jsvd._operators.dense import computing_type
-from jsvd._operators.prepared import SparseMatrix
+from jsvd._operators.prepared import SparseMatrix, gather_values
 from jsvd._operators.sparse import Sparse
 from jsvd._pytree import is_traced
 
@@ -18,13 +18,13 @@ _MOST_INDEXED = 2**31 - 2**10
 
 def from_scipy(X: Any) -> Sparse:
     """Lay out a SciPy matrix for one call."""
-    X = _canonical(X)
+    X = canonical(X)
     return Sparse(_chunks(X), _chunks(X.tocsc()))
 
 
 def padded_from_scipy(X: Any, both_ways: bool = True) -> Sparse:
     """Like `from_scipy`, with empty rows and chunks added so that similar sizes share a program."""
-    X = _canonical(X)
+    X = canonical(X)
     m, n = X.shape
     indptr = np.pad(X.indptr, (0, padded_size(m) - m), mode="edge")
     X = type(X)((X.data, X.indices, indptr), shape=(len(indptr) - 1, n))
@@ -43,7 +43,7 @@ def padded_size(size: int, least: int = 64) -> int:
 
 def prepare_scipy(X: Any) -> SparseMatrix:
     """Prepare a SciPy matrix, whose values can then be replaced."""
-    X = _canonical(X)
+    X = canonical(X)
     positions = np.arange(1, X.nnz + 1, dtype=np.int32)
     pattern = type(X)((positions, X.indices, X.indptr), shape=X.shape)
     layouts = jax.device_put((_chunks(pattern), _chunks(pattern.tocsc())))
@@ -52,24 +52,37 @@ def prepare_scipy(X: Any) -> SparseMatrix:
 
 def prepare_jax(X: Any) -> SparseMatrix:
     """Prepare a BCOO or BCSR matrix, traced or not."""
+    return _prepare_traced(_as_bcoo(X)) if is_traced(X) else prepare_scipy(as_scipy(X))
+
+
+def as_scipy(X: Any) -> Any:
+    """Convert any concrete sparse matrix to SciPy."""
+    import scipy.sparse  # slow to import, and dense input never needs it
+
+    if scipy.sparse.issparse(X):
+        return X
+    if isinstance(X, SparseMatrix):
+        chunks = jax.device_get(gather_values(X).by_rows)
+        data, columns = chunks.values.ravel(), chunks.columns.ravel()
+        rows = np.repeat(chunks.row, chunks.values.shape[1])
+    else:
+        X = _as_bcoo(X)
+        data, (rows, columns) = np.asarray(X.data, computing_type(X.dtype)), np.asarray(X.indices).T
+    stored = (rows < X.shape[0]) & (columns < X.shape[1])  # BCOO's padding lies out of range
+    return scipy.sparse.coo_array((data[stored], (rows[stored], columns[stored])), X.shape)
+
+
+def _as_bcoo(X: Any) -> Any:
     if X.n_batch or X.n_dense:
         raise ValueError(
             f"X has n_batch={X.n_batch} and n_dense={X.n_dense}, but both must be 0. Convert it "
             "with BCOO.update_layout(n_batch=0, n_dense=0)."
         )
     _check_size(X.shape, X.nse)
-    coo = X.to_bcoo() if hasattr(X, "indptr") else X
-    if is_traced(coo):
-        prepared: SparseMatrix = _prepare_traced(coo)
-        return prepared
-    import scipy.sparse  # slow to import, and needed nowhere else
-
-    data, indices = np.asarray(coo.data, computing_type(X.dtype)), np.asarray(coo.indices)
-    stored = (indices < X.shape).all(1)  # padding lies out of range
-    return prepare_scipy(scipy.sparse.coo_array((data[stored], indices[stored].T), X.shape))
+    return X.to_bcoo() if hasattr(X, "indptr") else X
 
 
-def _canonical(X: Any) -> Any:
+def canonical(X: Any) -> Any:
     """Return `X` as CSR in the computing type, without duplicates. It may share `X`'s arrays."""
     _check_size(X.shape, X.nnz)
     # Cast first: duplicates of a small integer type would overflow when summed.
@@ -121,7 +134,8 @@ def _prepare_traced(X: Any) -> SparseMatrix:
     columns = jnp.full_like(columns, n).at[slot].set(columns)
 
     by_rows = _traced_chunks(rows, columns, position + 1, m, n)
-    by_columns = _traced_chunks(*lax.sort((columns, rows, position + 1), num_keys=1), n, m)
+    columns, rows, position = lax.sort((columns, rows, position), num_keys=1)
+    by_columns = _traced_chunks(columns, rows, position + 1, n, m)
     return SparseMatrix(data[:-1], by_rows, by_columns)
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +16,8 @@ from jsvd._operators.matrix import Matrix
 from jsvd._pytree import pytree, static
 from jsvd._random import noise
 from jsvd._sums import adjoint, dot, inner, long_dot, sum_over_slabs
+
+_T = TypeVar("_T")
 
 _GRAM_SLAB = 512
 _GRAM_STRIP = 128
@@ -63,6 +66,17 @@ class Rows:
         """Add up the devices' partial sums."""
         return x if self.axis_name is None else lax.psum(x, self.axis_name)
 
+    def copies(self, tree: _T) -> _T:
+        """Give each device its own copy of every shared array in `tree`."""
+        if self.axis_name is None:
+            return tree
+        index = lax.axis_index(self.axis_name)
+        return jax.tree.map(lambda x: x * jnp.ones_like(index, jnp.result_type(x)), tree)
+
+    def mean_of_copies(self, x: Array) -> Array:
+        """Undo `copies`."""
+        return x if self.axis_name is None else lax.pmean(x, self.axis_name)
+
     def inner(self, A: Array, B: Array) -> Array:
         """Return `A^H W B`."""
         return self.across_devices(inner(A, self.weigh(B)))
@@ -97,7 +111,7 @@ class Operator:
         """Scale and orient `matrix`."""
         matrix, (m, n) = matrix.astype(matrix.dtype), matrix.shape
         plain = rows.weights is None and rows.axis_name is None
-        return cls(matrix, rows, unit_scale(matrix, rows), flipped=plain and m < n)
+        return cls(matrix, rows, unit_scale(magnitude(matrix, rows)), flipped=plain and m < n)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -167,8 +181,8 @@ class Operator:
         return (adjoint(array) if self.flipped else array) * self.scale
 
 
-def unit_scale(matrix: Matrix, rows: Rows) -> Array:
-    """Return a power of two near one over the norm of the longest row; NaN unless all is finite.
+def magnitude(matrix: Matrix, rows: Rows) -> Array:
+    """Estimate the norm of the longest row; NaN unless every entry is finite.
 
     One product with a vector that has no zeros gives both facts, for every kind of matrix.
     """
@@ -177,7 +191,11 @@ def unit_scale(matrix: Matrix, rows: Rows) -> Array:
     sizes = jnp.abs(matrix.matmat(noise(0, (n, 1), matrix.dtype) * n**0.5))[:, 0]
     if rows.weights is not None:
         sizes = sizes * jnp.sqrt(rows.weights)
-    size = rows.across_devices(sizes.max() + 0 * sizes.sum())
+    return rows.across_devices(sizes.max() + 0 * sizes.sum())
+
+
+def unit_scale(size: Array) -> Array:
+    """Return a power of two near `1 / size`, or NaN unless `size` is finite."""
     # The scale multiplies unit vectors, whose entries must stay normal numbers.
     kind = jnp.finfo(size.dtype)
     limit = kind.maxexp - 24

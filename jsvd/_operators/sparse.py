@@ -14,8 +14,6 @@ from jsvd._operators.matrix import Table
 from jsvd._pytree import pytree
 from jsvd._tangents import is_perturbed
 
-_Pair = tuple[Array, Array]
-
 
 @pytree
 class Sparse(Table):
@@ -71,7 +69,7 @@ def _product(A: Chunks, At: Chunks, V: Array) -> Array:
 
 
 @functools.partial(_product.defjvp, symbolic_zeros=True)
-def _product_jvp(primals: tuple[Chunks, Chunks, Array], tangents: Any) -> _Pair:
+def _product_jvp(primals: tuple[Chunks, Chunks, Array], tangents: Any) -> tuple[Array, Array]:
     (A, At, V), (dA, _, dV) = primals, tangents
     product = _product(A, At, V)
     tangent = _transposable_product(A, At, dV) if is_perturbed(dV) else jnp.zeros_like(product)
@@ -90,17 +88,18 @@ def _transposable_product(A: Chunks, At: Chunks, V: Array) -> Array:
         [-A  I] [A V ] = [0]
     """
 
-    def system(x: _Pair) -> _Pair:
-        return x[0], x[1] - A.multiply_by_columns(x[0])
+    n = len(V)
 
-    def solve(_: object, b: _Pair) -> _Pair:
-        return b[0], b[1] + A.multiply(b[0])
+    def system(x: Array) -> Array:
+        return x.at[n:].add(-A.multiply_by_columns(x[:n]))
 
-    def transpose_solve(_: object, b: _Pair) -> _Pair:
-        return b[0] + At.multiply(b[1]), b[1]
+    def solve(_: object, b: Array) -> Array:
+        return b.at[n:].add(A.multiply(b[:n]))
 
-    # Under `shard_map` both halves must vary over the devices, as the matrix does.
-    V = V + jnp.zeros_like(A.values, V.dtype, shape=())
-    zeros = jnp.zeros_like(V, shape=(A.n_rows, V.shape[1]))
-    result: Array = lax.custom_linear_solve(system, (V, zeros), solve, transpose_solve)[1]
-    return result
+    def transpose_solve(_: object, b: Array) -> Array:
+        return b.at[:n].add(At.multiply(b[n:]))
+
+    # Under `shard_map` the vector must vary over the devices, as the matrix does.
+    V = V * jnp.ones_like(A.values, V.dtype, shape=())
+    stacked = jnp.pad(V, ((0, A.n_rows), (0, 0)))
+    return lax.custom_linear_solve(system, stacked, solve, transpose_solve)[n:]

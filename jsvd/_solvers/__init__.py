@@ -1,8 +1,10 @@
 """Solvers for the leading singular triplets of an operator. They are never differentiated."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import lane_by_lane
@@ -12,6 +14,7 @@ from jsvd._options import Settings
 from jsvd._random import fold, seed_of
 from jsvd._solvers import choose
 from jsvd._solvers.direct import direct
+from jsvd._solvers.refine import refine
 from jsvd._solvers.ritz import Goal
 from jsvd._solvers.rounds import in_rounds
 from jsvd._solvers.solution import Solution
@@ -23,6 +26,11 @@ def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arra
     run = functools.partial(_solve, sharp=sharp)
     # A loop over lanes would cut them off from a sum over a `vmap` axis.
     return (lane_by_lane(run) if op.rows.axis_name is None else run)(op, settings)
+
+
+def tie_width(op: Operator, s: Array) -> Array:
+    """Return the distance up to which two of the singular values `s` are tied."""
+    return tolerances(op.dtype).tie * jnp.maximum(s[0], op.offset())
 
 
 def goal_of(op: Normal, scale: Array, settings: Settings, sharp: bool) -> Goal:
@@ -52,7 +60,12 @@ def _solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arr
         solution = direct(op, k)
     else:
         goal = goal_of(op, op.scale, settings, sharp)
-        solution = in_rounds(op, goal, plan, seed, settings.max_steps, _guess(op, settings))
+        guess = warm_vectors(settings, op.dtype)
+        if guess is not None and op.flipped:
+            guess = op.rmatmat(guess)
+        solution = in_rounds(op, goal, plan, seed, settings.max_steps, guess)
+    if sharp and tolerances(op.dtype).eps > tolerances(float).eps:
+        solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])
     if solution.U is None:
@@ -60,12 +73,12 @@ def _solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arr
     return solution, Z
 
 
-def _guess(op: Operator, settings: Settings) -> Array | None:
+def warm_vectors(settings: Settings, dtype: np.dtype[Any]) -> Array | None:
+    """Return the warm start, if any, as k right vectors."""
     if settings.init is None:
         return None
-    V = finite_or_zero(settings.init.conj().T).astype(op.dtype)[:, : settings.k]
-    V = jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))
-    return op.rmatmat(V) if op.flipped else V
+    V = finite_or_zero(settings.init.conj().T).astype(dtype)[:, : settings.k]
+    return jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))
 
 
 def _left_vectors(op: Operator, Z: Array, s: Array, seed: Array) -> Array:

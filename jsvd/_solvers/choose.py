@@ -12,6 +12,9 @@ from jsvd._solvers.lanczos import Basis
 
 #: A full SVD serves up to this many entries, where loops cost more than arithmetic.
 _MOST_DIRECT = 4096
+#: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
+_WIDEST_STREAMED_GRAM = 4096
+_MOST_WIDE_TURNS = 8
 
 
 class Plan(NamedTuple):
@@ -37,7 +40,10 @@ def choose(op: Operator, k: int, sharp: bool) -> Plan:
         return Plan(explicit=True)
 
     solve = 10 * product(k) if sharp else 0
-    costs = {Plan(basis=basis, warm=warm_basis(n, k, basis)): _lanczos_cost(n, k, basis, product(block)) + solve}
+    costs = {
+        Plan(basis=basis, warm=warm_basis(n, k, basis)): _lanczos_cost(n, k, basis, product(block))
+        + solve
+    }
     # The Gram matrix may take the place of one copy of X, but no more.
     if op.has_entries and n <= m:
         forming = m * n * (3e-10 + 9e-12 * n)
@@ -47,6 +53,15 @@ def choose(op: Operator, k: int, sharp: bool) -> Plan:
             searching = _lanczos_cost(n, k, small, small_product)
             costs[Plan(explicit=True, basis=small)] = forming + searching + solve
     return min(costs, key=costs.__getitem__)
+
+
+def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
+    """Return a plan that needs few products, for data where each is a pass over storage."""
+    block = k + 16
+    size = block * (2 + _MOST_WIDE_TURNS)
+    if size + block > n or (dense and n <= _WIDEST_STREAMED_GRAM):
+        return Plan(explicit=True, basis=lanczos_basis(n, k, 16, 0) if n > 1500 else None)
+    return Plan(basis=Basis(block, 2 * block, size, stride=1, least=3))
 
 
 def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:

@@ -76,7 +76,9 @@ def lanczos(
         )
         values, S = _rayleigh_ritz(krylov, ritz.locked, keep)
         pairs = ritz.with_active(values, jnp.sqrt(abs2(_coupling(krylov, S)).sum(0)))
-        return _Search(krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least))
+        return _Search(
+            krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least)
+        )
 
     def cycle(search: _Search) -> _Search:
         search = lax.while_loop(lambda s: ~s.settled & can_grow(s.krylov), extend, search)

@@ -116,7 +116,9 @@ class Goal:
         guard = index == ritz.locked + jnp.sum(active & kept)
         relies_on_locked = jnp.any(~active & (rank == k - 1))
         share = jnp.where(relies_on_locked, 0.3 / len(ritz.vectors) ** 0.5, 0.1)
-        guarded = ritz.error <= jnp.maximum(share * (last - s), floor if self.sharp else aim) * level
+        guarded = (
+            ritz.error <= jnp.maximum(share * (last - s), floor if self.sharp else aim) * level
+        )
         unguarded = guard & ~guarded & (relies_on_locked | self.sharp)
 
         waiting = jnp.where(

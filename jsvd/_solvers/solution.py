@@ -18,3 +18,4 @@ class Solution(NamedTuple):
     steps: Array
     converged: Array
     U: Array | None = None  # (m, k), from a method that has them anyway
+    excess: Array | None = None  # (p,), the true squares minus the rounded `s**2`, once refined

@@ -1,0 +1,1 @@
+"""The logic of the Flax layers, as pure functions that the NNX and Linen adapters share."""

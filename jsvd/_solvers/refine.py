@@ -1,0 +1,35 @@
+"""One Newton step on a solution in single precision, before it is differentiated.
+
+A factorisation mixes two vectors by an angle of about eps over their gap, and a derivative divides
+by that gap once more. The rounding errors of a freshly computed residual are spread over all n
+coordinates, so it measures both the angle and the gap some sqrt(n) times more finely (Ogita and
+Aishima's refinement of an eigendecomposition).
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._linalg import divide
+from jsvd._operators.operator import Operator
+from jsvd._solvers.solution import Solution
+from jsvd._sums import adjoint, dot, inner
+
+#: How many spare vectors take part. Those further from the cut matter less.
+_NEIGHBOURS = 8
+
+
+def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
+    """Rotate the kept vectors against each other and their neighbours, except at ties."""
+    s, V = solution.s, solution.V
+    q = min(len(s), k + _NEIGHBOURS)
+    squares = lax.optimization_barrier(s**2)
+    overlap = inner(V[:, :q], op.gram(V[:, :q]) - V[:, :q] * squares[:q])
+    is_kept = jnp.arange(q) < k
+    movable = (is_kept | is_kept[:, None]) & (jnp.abs(s[:q] - s[:q, None]) > tie)
+    angles = divide(overlap, squares[:q] - squares[:q, None], movable)
+    angles = (angles - adjoint(angles)) / 2
+    return solution._replace(
+        V=V.at[:, :q].add(dot(V[:, :q], angles + dot(angles, angles) / 2)),
+        U=None,
+        excess=jnp.pad(jnp.diagonal(overlap).real, (0, len(s) - q)),
+    )
