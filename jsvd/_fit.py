@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from jsvd._failure import raise_on_failure
-from jsvd._mesh import on_mesh, state_layout
+from jsvd._mesh import state_layout
 from jsvd._operators.convert import as_input, as_table, check_shape, is_large_numpy, stage
 from jsvd._operators.dense import Dense, computing_type, result_type
 from jsvd._operators.matrix import Table
@@ -39,6 +39,7 @@ from jsvd._statistics import (
 )
 from jsvd._sums import adjoint, long_dot
 from jsvd._svd import gap_after, triplets
+from jsvd._threads import decompose
 from jsvd._transform import whitened
 
 
@@ -175,7 +176,7 @@ def _checked_fit(
         return state_layout(across), None if whiten is None else P(along, None)
 
     run = functools.partial(_fit, center=bool(center), whiten=whiten, dtype=result_type(X.dtype))
-    state, Z = on_mesh(run, layout, table, rows, settings, moments)
+    state, Z = decompose(run, layout, table, rows, settings, moments)
     raise_on_failure(state.singular_values, state.info)
     return state, Z
 

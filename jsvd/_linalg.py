@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jsvd._batching import lane_by_lane
 from jsvd._random import fold, noise
-from jsvd._sums import adjoint, dot, inner
+from jsvd._sums import adjoint, dot, inner, transposed_dot
 from jsvd._tolerances import tolerances
 
 _MOST_PASSES = 12
@@ -66,22 +66,21 @@ def orthonormalise(
     against: Array | None = None,
     inner_product: Callable[[Array, Array], Array] = inner,
 ) -> Array:
-    """Orthonormalise the columns of `W` in order, and against the columns of `against`.
+    """Orthonormalise the columns of `W` in order, and against the rows of `against`.
 
     This is Cholesky QR, which needs only products and so keeps any sharding of the rows. It repeats
-    until one pass was well conditioned. Later passes add noise at rounding level, which grows into
+    until one pass was well conditioned. Noise at rounding level, added between passes, grows into
     a random direction wherever `W` has lost rank.
     """
-    eps, width = tolerances(W.dtype).eps, W.shape[1]
+    eps, width, kind = tolerances(W.dtype).eps, W.shape[1], (W.shape, W.dtype)
     identity = jnp.eye(width, dtype=W.dtype)
 
     def one_pass(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         W, shifted, _, i = carry
-        W = W + noise(fold(seed, i), W.shape, W.dtype) * jnp.where(i > 0, eps, 0)
         removed = jnp.zeros(width, W.real.dtype)
         if against is not None:
-            overlap = inner(against, W)
-            W, removed = W - dot(against, overlap), abs2(overlap).sum(0)
+            overlap = dot(against, W.conj()).conj()
+            W, removed = W - transposed_dot(against, overlap), abs2(overlap).sum(0)
         G = inner_product(W, W)
         kept = jnp.diagonal(G).real
         unit = divide(1, jnp.sqrt(kept), kept > 0)
@@ -91,6 +90,7 @@ def orthonormalise(
         broke = ~jnp.isfinite(growth)
         clean = ~shifted & (growth < 8) & jnp.all(removed <= kept)
         W = dot(W, unit[:, None] * jnp.where(broke, identity, C))
+        W = lax.cond(clean, lambda W: W, lambda W: W + eps * noise(fold(seed, i), *kind), W)
         return W, broke, clean | jnp.any(jnp.isnan(kept)), i + 1
 
     start = (W, jnp.bool_(False), jnp.bool_(False), jnp.int32(0))

@@ -22,6 +22,7 @@ from jsvd._options import Options, Settings
 from jsvd._results import SVDInfo
 from jsvd._sums import adjoint, dot
 from jsvd._svd import checked_problem, report
+from jsvd._threads import decompose
 
 
 def low_rank(X: Any, k: int, **options: Unpack[Options]) -> Array:
@@ -38,7 +39,7 @@ def low_rank(X: Any, k: int, **options: Unpack[Options]) -> Array:
     require_entries(X := as_input(X))
     matrix, rows, settings = checked_problem(X, k, options)
     run = functools.partial(_low_rank, dtype=result_type(X.dtype))
-    Y, s, info = on_mesh(run, lambda: (P(*matrix.spec), P(), P()), matrix, rows, settings)
+    Y, s, info = decompose(run, lambda: (P(*matrix.spec), P(), P()), matrix, rows, settings)
     raise_on_failure(s, info)
     return Y
 
@@ -72,7 +73,7 @@ def spectral_map(f: Callable[[Array], Array], X: Any, k: int, **options: Unpack[
         return P(along, None), P(), P(across, None)
 
     # `f` runs between two compiled parts, so that a new closure compiles nothing.
-    U, core, V = on_mesh(_factors, layout, matrix, rows, settings)
+    U, core, V = decompose(_factors, layout, matrix, rows, settings)
     raise_on_failure(core.s, core.info)
     run = functools.partial(_product, dtype=result_type(X.dtype))
     return on_mesh(run, lambda: P(*matrix.spec), U, core, core.sample(f), V)

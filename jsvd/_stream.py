@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jsvd._failure import raise_on_failure
 from jsvd._linalg import abs2
-from jsvd._mesh import explicit_spec, on_mesh, state_layout
+from jsvd._mesh import explicit_spec, state_layout
 from jsvd._operators.convert import as_input, as_table, check_shape, is_scipy
 from jsvd._operators.dense import Dense, computing_type
 from jsvd._operators.formats import padded_from_scipy
@@ -38,6 +38,7 @@ from jsvd._results import SVDInfo, SVDState
 from jsvd._statistics import Moments, Variances, build_state, centred, column_squares, with_spares
 from jsvd._sums import adjoint, dot, inner, long_dot
 from jsvd._svd import gap_after, triplets
+from jsvd._threads import decompose
 
 
 def empty_state(
@@ -112,7 +113,7 @@ def update(
         return state_layout(table.spec[1] or explicit_spec(state.components)[1])
 
     rows = Rows(weights, options.get("axis_name"))
-    state = on_mesh(updated, layout, state, table, rows, decay, settings)
+    state = decompose(updated, layout, state, table, rows, decay, settings)
     raise_on_failure(state.singular_values, state.info)
     return state
 

@@ -18,6 +18,7 @@ from jsvd._tangents import tangent_of
 _LONGEST_PLAIN = (2**17, 2**14)
 #: XLA sums term by term, without blocking, when an operand is narrower than this.
 _NARROWEST_BLOCKED = 8
+_WIDEST_ON_LEFT = 16
 _SLAB = 1024
 _MOST_UNCOMPENSATED = 256
 
@@ -34,8 +35,7 @@ def adjoint(A: Array) -> Array:
 
 def inner(A: Array, B: Array) -> Array:
     """Return `A^H B` for operands with any number of rows."""
-    # With the narrow operand on the left, XLA reads the wide one in place.
-    return adjoint(long_dot(B.conj(), A, 0))
+    return long_dot(A.conj(), B, 0) if A.size <= B.size else long_dot(A, B.conj(), 0).conj()
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -49,12 +49,14 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 def long_dot(A: Array, B: Array, axis: int) -> Array:
     """Contract `axis` of `A` with the rows of `B`: `A.T @ B` for axis 0, `A @ B` for axis 1."""
 
+    plain = dot if axis else transposed_dot
+
     def blocked(A: Array, B: Array) -> Array:
-        product = _contract(_widened(A, 1 - axis), _widened(B, 1), axis)
+        product = plain(_widened(A, 1 - axis), _widened(B, 1))
         return product[: A.shape[1 - axis], : B.shape[1]]
 
     if len(B) <= _SLAB:
-        return _contract(A, B, axis)
+        return plain(A, B)
     if len(B) <= _LONGEST_PLAIN[axis]:
         return blocked(A, B)
     return sum_over_slabs(blocked, (A, B), (axis, 0))
@@ -115,6 +117,15 @@ def _sum_part(
 
 def _contract(A: Array, B: Array, axis: int) -> Array:
     return lax.dot_general(A, B, (((axis,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def transposed_dot(A: Array, B: Array) -> Array:
+    """Return `A.T @ B`, as one plain product."""
+    if B.shape[1] > _WIDEST_ON_LEFT or A.shape[1] <= B.shape[1]:
+        return _contract(A, B, 0)
+    # With a narrow operand on the left, XLA's CPU kernel reads the wide one in place, up to four
+    # times faster. The barrier keeps the compiler from swapping them back.
+    return lax.optimization_barrier(dot(B.T, A)).T
 
 
 def _widened(A: Array, axis: int) -> Array:

@@ -11,7 +11,6 @@ from jsvd._derivative.core import diagonalise, rotate
 from jsvd._derivative.subspaces import subspaces
 from jsvd._failure import raise_on_failure
 from jsvd._linalg import divide
-from jsvd._mesh import on_mesh
 from jsvd._operators.convert import as_input, as_matrix, check_shape
 from jsvd._operators.matrix import Matrix
 from jsvd._operators.operator import Operator, Rows
@@ -19,6 +18,7 @@ from jsvd._options import Options, Settings, settings_for
 from jsvd._results import SVDInfo, SVDResult
 from jsvd._solvers.solution import Solution
 from jsvd._sums import adjoint
+from jsvd._threads import decompose
 
 #: Entries within this relative distance of a vector's largest compete to set its sign.
 _SIGN_TIE = 1e-4
@@ -53,7 +53,7 @@ def svd(X: Any, k: int, **options: Unpack[Options]) -> SVDResult:
         along, across = matrix.spec
         return SVDResult(P(along, None), P(), P(None, across), P())  # type: ignore[arg-type]
 
-    result = on_mesh(_svd, layout, matrix, rows, settings)
+    result = decompose(_svd, layout, matrix, rows, settings)
     raise_on_failure(result.s, result.info)
     return result
 
@@ -67,7 +67,7 @@ def svdvals(X: Any, k: int, **options: Unpack[Options]) -> Array:
         >>> jsvd.svdvals(jnp.diag(jnp.array([1.0, 5.0, 3.0])), 2).round()
         Array([5., 3.], dtype=float32)
     """
-    s, info = on_mesh(_svdvals, P, *checked_problem(as_input(X), k, options))
+    s, info = decompose(_svdvals, P, *checked_problem(as_input(X), k, options))
     raise_on_failure(s, info)
     return s
 

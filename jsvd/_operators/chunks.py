@@ -145,4 +145,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _add_sorted(parts: Array, ids: Array, count: int) -> Array:
-    return jax.ops.segment_sum(parts, ids, count, indices_are_sorted=True, mode="promise_in_bounds")
+    total = jnp.zeros_like(parts, shape=(count, *parts.shape[1:]))
+    return total.at[ids].add(
+        parts, indices_are_sorted=True, mode="promise_in_bounds", wrap_negative_indices=False
+    )

@@ -15,6 +15,8 @@ _MOST_DIRECT = 4096
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
 _WIDEST_STREAMED_GRAM = 4096
 _MOST_WIDE_TURNS = 8
+#: The entries that stay in cache between products.
+_CACHE = 2**23
 
 
 class Plan(NamedTuple):
@@ -34,7 +36,8 @@ def choose(op: Operator, k: int, sharp: bool) -> Plan:
         return Plan(direct=True)
 
     product = op.matrix.cost
-    block = 16 if k > 16 and isinstance(op.matrix, Dense) else 8
+    # Wider blocks need more columns in all. They pay where reading a large operand dominates.
+    block = 16 if k > 64 or (k > 16 and isinstance(op.matrix, Dense) and m * n > _CACHE) else 8
     basis = lanczos_basis(n, k, block, product(block))
     if basis is None:
         return Plan(explicit=True)
@@ -68,13 +71,15 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     """Size the basis for products that take `product` seconds; None if n leaves it no room."""
     keep = k + max(block, k // 4)
     keep += -keep % block
-    turns = max(6, math.ceil(0.6 * k / block))
-    size = keep + turns * block
-    if size + block > n:
+    # A check costs an `eigh`, and a late one wastes turns. This stride balances the two.
+    rough = keep + max(6 * block, k)
+    turn = product + _turn_cost(n, block, rough)
+    stride = min(12, round(math.sqrt(_expected_turns(k, block) * _eigh_cost(rough) / turn)) or 1)
+    turns = stride * math.ceil(max(6, 0.6 * k / block) / stride)
+    turns = min(turns, (n - keep) // block - 1)
+    if turns < 6:
         return None
-    turn = product + _turn_cost(n, block, size)
-    stride = min(turns, math.ceil(3 * _eigh_cost(size) / turn))
-    return Basis(block, keep, size, stride, least=math.ceil(k / block) + 3)
+    return Basis(block, keep, keep + turns * block, stride, least=math.ceil(1.5 * k / block) + 3)
 
 
 def warm_basis(n: int, k: int, cold: Basis) -> Basis | None:
@@ -84,10 +89,14 @@ def warm_basis(n: int, k: int, cold: Basis) -> Basis | None:
 
 
 def _lanczos_cost(n: int, k: int, basis: Basis, product: float) -> float:
-    turns = 3 * k / basis.block + 10
+    turns = _expected_turns(k, basis.block)
     checks = (turns - basis.least) / basis.stride + 1
     turn = product + _turn_cost(n, basis.block, basis.size)
     return turns * turn + checks * _eigh_cost(basis.size)
+
+
+def _expected_turns(k: int, block: int) -> float:
+    return 2.5 * k / block + 10
 
 
 def _turn_cost(n: int, block: int, size: int) -> float:

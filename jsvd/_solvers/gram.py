@@ -28,7 +28,7 @@ class Gram(NamedTuple):
         """Form the matrix again without the locked directions, if it is too noisy as it is."""
 
         def form() -> Gram:
-            G = op.gram_matrix(ritz.locked_vectors[:, :k])
+            G = op.gram_matrix(ritz.locked_vectors[:k].T)
             # Entry (i, j) is off by a few eps * sqrt(G_ii G_jj), with independent signs.
             diagonal = jnp.abs(jnp.diagonal(G))
             size = jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max())
@@ -40,11 +40,11 @@ class Gram(NamedTuple):
 
 def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     """Find every eigenpair of `G` outside the locked vectors of `ritz`."""
-    locked = ritz.locked_vectors[:, :k]
+    locked = ritz.locked_vectors[:k].T
     G = project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
     # The shift lifts the locked directions above the spectrum, so that they come first.
     bound = jnp.max(jnp.abs(G).sum(0))
     shift = jnp.where(bound > 0, 2 * bound, 1) * dot(locked, adjoint(locked))
     values, vectors = eigh_descending(G + shift)
     ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values))
-    return ritz._replace(vectors=jnp.where(ritz.active, vectors, ritz.vectors))
+    return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

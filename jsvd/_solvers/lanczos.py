@@ -13,7 +13,7 @@ from jax import Array, lax
 from jsvd._linalg import abs2, eigh_descending, orthonormalise
 from jsvd._random import fold
 from jsvd._solvers.ritz import Goal, Ritz
-from jsvd._sums import adjoint, dot, inner
+from jsvd._sums import adjoint, dot, inner, transposed_dot
 
 
 class Basis(NamedTuple):
@@ -27,7 +27,7 @@ class Basis(NamedTuple):
 
 
 class _Krylov(NamedTuple):
-    Q: Array  # (n, size), zero beyond `filled`
+    Q: Array  # (size, n), the basis as rows, zero beyond `filled`
     T: Array  # (size + block, size), the lower triangle; the rows past `filled` couple to `block`
     block: Array  # (n, block), the next vectors of the basis
     known: Array  # (n, block), the part of `A @ block` that lies in the basis so far
@@ -37,7 +37,7 @@ class _Krylov(NamedTuple):
 
 class _Search(NamedTuple):
     krylov: _Krylov
-    ritz: Ritz  # its vectors are stale until the next restart
+    ritz: Ritz  # without its vectors
     S: Array  # (size, keep), the Ritz vectors in the basis
     settled: Array
 
@@ -84,8 +84,9 @@ def lanczos(
         search = lax.while_loop(lambda s: ~s.settled & can_grow(s.krylov), extend, search)
         return search._replace(krylov=_restart(search))
 
-    Q = jnp.pad(ritz.locked_vectors, ((0, 0), (0, size - keep)))
-    block = orthonormalise(start, seed, against=Q[:, : goal.k])
+    Q = jnp.pad(ritz.locked_vectors, ((0, size - keep), (0, 0)))
+    ritz = ritz._replace(vectors=Q[:0])
+    block = orthonormalise(start, seed, against=Q)
     T = jnp.zeros((size + b, size), Q.dtype)
     krylov = _Krylov(Q, T, block, jnp.zeros_like(block), ritz.locked, jnp.int32(0))
     krylov, pairs, _, settled = lax.while_loop(
@@ -93,13 +94,13 @@ def lanczos(
         cycle,
         _Search(krylov, ritz, T[:size, :keep], jnp.bool_(False)),
     )
-    return pairs._replace(vectors=krylov.Q[:, :keep]), settled, -(-krylov.turns // turns_per_step)
+    return pairs._replace(vectors=krylov.Q[:keep]), settled, -(-krylov.turns // turns_per_step)
 
 
 def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Krylov:
     """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
     Q, T, block, known, filled, turns = krylov
-    Q = lax.dynamic_update_slice_in_dim(Q, block, filled, 1)
+    Q = lax.dynamic_update_slice_in_dim(Q, block.T, filled, 0)
     W = apply(block) - known
     diagonal = inner(block, W)
     W = W - dot(block, diagonal)
@@ -134,10 +135,10 @@ def _restart(search: _Search) -> _Krylov:
     krylov, ritz, S, _ = search
     size, keep = S.shape
     diagonal = jnp.diag(jnp.where(ritz.active, ritz.values, 0).astype(S.dtype))
-    Q, coupling = dot(krylov.Q, S), _coupling(krylov, S)
+    Q, coupling = dot(lax.optimization_barrier(S.T), krylov.Q), _coupling(krylov, S)
     return krylov._replace(
-        Q=jnp.pad(Q, ((0, 0), (0, size - keep))),
+        Q=jnp.pad(Q, ((0, size - keep), (0, 0))),
         T=jnp.pad(jnp.concatenate([diagonal, coupling]), (0, size - keep)),
-        known=dot(Q, adjoint(coupling)),
+        known=transposed_dot(Q, adjoint(coupling)),
         filled=jnp.int32(keep),
     )

@@ -21,7 +21,7 @@ class Ritz(NamedTuple):
     """
 
     values: Array  # (p,), squares of singular values
-    vectors: Array  # (n, p)
+    vectors: Array  # (p, n), as rows, which XLA multiplies and reorders faster
     error: Array  # (p,), the residual in exact arithmetic
     noise: Array  # (p,), the residual that rounding may add
     locked: Array  # ()
@@ -34,7 +34,7 @@ class Ritz(NamedTuple):
     @property
     def locked_vectors(self) -> Array:
         """The vectors, with zeros in place of the active ones."""
-        return jnp.where(self.active, 0, self.vectors)
+        return jnp.where(self.active[:, None], 0, self.vectors)
 
     def with_active(self, values: Array, error: Array) -> "Ritz":
         """Take the values and errors of the active pairs from a new eigensolve."""
@@ -115,7 +115,7 @@ class Goal:
         # below the k-th value. A larger value that it hid would have a share of about 1/sqrt(n).
         guard = index == ritz.locked + jnp.sum(active & kept)
         relies_on_locked = jnp.any(~active & (rank == k - 1))
-        share = jnp.where(relies_on_locked, 0.3 / len(ritz.vectors) ** 0.5, 0.1)
+        share = jnp.where(relies_on_locked, 0.3 / ritz.vectors.shape[1] ** 0.5, 0.1)
         guarded = (
             ritz.error <= jnp.maximum(share * (last - s), floor if self.sharp else aim) * level
         )

@@ -62,7 +62,7 @@ def in_rounds(
         return _lock(progress, ritz, goal, settled, basis and basis.block)
 
     values = jnp.zeros(n if basis is None else basis.keep, goal.tol.dtype)
-    vectors = jnp.zeros((n, len(values)), op.dtype)
+    vectors = jnp.zeros((len(values), n), op.dtype)
     ritz = Ritz(values, vectors, values + jnp.inf, values, jnp.int32(0))
     gram = Gram.unformed(op) if plan.explicit else None
     progress = _Progress(ritz, values, gram, values[0], jnp.int32(0), jnp.bool_(False))
@@ -75,7 +75,7 @@ def in_rounds(
     order = jnp.argsort(-progress.ritz.values)
     return Solution(
         s=jnp.sqrt(progress.ritz.values[order]),
-        V=progress.ritz.vectors[:, order],
+        V=progress.ritz.vectors[order].T,
         residuals=progress.residuals[order[:k]],
         steps=progress.steps,
         converged=progress.done,
@@ -89,7 +89,7 @@ def _lock(
     verdict = goal.judge(ritz, block)
     order = jnp.argsort(verdict.rank + len(verdict.rank) * ~verdict.converged)
     locked = verdict.converged.sum(dtype=jnp.int32)
-    values, vectors, error, rounding = (x[..., order] for x in ritz[:4])
+    values, vectors, error, rounding = (x[order] for x in ritz[:4])
     return progress._replace(
         ritz=Ritz(values, vectors, error, rounding, locked),
         residuals=verdict.residuals[order],
