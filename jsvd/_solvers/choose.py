@@ -15,6 +15,8 @@ _MOST_DIRECT = 4096
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
 _WIDEST_STREAMED_GRAM = 4096
 _MOST_WIDE_TURNS = 8
+_FEWEST_TURNS = 4
+_SERIAL_EIGH = 63
 #: The entries that stay in cache between products.
 _CACHE = 2**23
 
@@ -76,8 +78,10 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     turn = product + _turn_cost(n, block, rough)
     stride = min(12, round(math.sqrt(_expected_turns(k, block) * _eigh_cost(rough) / turn)) or 1)
     turns = stride * math.ceil(max(6, 0.6 * k / block) / stride)
-    turns = min(turns, (n - keep) // block - 1)
-    if turns < 6:
+    # Small orders keep LAPACK on one thread, and so out of XLA's way inside `jit` too.
+    most = n - block if keep + _FEWEST_TURNS * block > _SERIAL_EIGH else min(n - block, _SERIAL_EIGH)
+    turns = min(turns, (most - keep) // block)
+    if turns < _FEWEST_TURNS:
         return None
     return Basis(block, keep, keep + turns * block, stride, least=math.ceil(1.5 * k / block) + 3)
 
@@ -90,7 +94,7 @@ def warm_basis(n: int, k: int, cold: Basis) -> Basis | None:
 
 def _lanczos_cost(n: int, k: int, basis: Basis, product: float) -> float:
     turns = _expected_turns(k, basis.block)
-    checks = (turns - basis.least) / basis.stride + 1
+    checks = turns / min(basis.stride, (basis.size - basis.keep) // basis.block)
     turn = product + _turn_cost(n, basis.block, basis.size)
     return turns * turn + checks * _eigh_cost(basis.size)
 
@@ -100,8 +104,8 @@ def _expected_turns(k: int, block: int) -> float:
 
 
 def _turn_cost(n: int, block: int, size: int) -> float:
-    return 6e-5 + dense_cost(n, size + 4 * block, block)
+    return 1.5e-5 + dense_cost(n, size + 4 * block, block)
 
 
 def _eigh_cost(n: int) -> float:
-    return 5e-5 + 5e-8 * n**2 + 2.5e-11 * n**3
+    return 2e-5 + 6e-8 * n**2 + 1.5e-11 * n**3

@@ -1,0 +1,1 @@
+"""Benchmarks of jsvd beside its peers. Run `python -m benchmarks --help`."""

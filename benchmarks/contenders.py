@@ -1,0 +1,115 @@
+"""Each library's way to a truncated SVD. Every call computes the vectors, and returns the values."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
+import torch
+from sklearn.decomposition import TruncatedSVD
+from sklearn.utils.extmath import randomized_svd
+
+import jsvd
+from benchmarks.measure import Call
+
+#: Settings of rising cost and accuracy, each with its label.
+Ladder = list[tuple[str, Call]]
+
+_ITERATIONS = 0, 1, 2, 3, 4, 6, 8, 11, 16, 22, 32, 45, 64, 90, 128
+TOLERANCES = 3e-2, 1e-2, 3e-3, 1e-3, 1e-4
+
+
+def gram_eigh(X: Any, k: int) -> np.ndarray:
+    X = X if X.shape[0] >= X.shape[1] else X.T
+    G = X.T @ X
+    G = G.toarray() if scipy.sparse.issparse(G) else G
+    values, V = scipy.linalg.eigh(G, subset_by_index=(len(G) - k, len(G) - 1), check_finite=False)
+    X @ V
+    return np.sqrt(values)
+
+
+def torch_gram_eigh(X: torch.Tensor, k: int) -> torch.Tensor:
+    X = X if X.shape[-2] >= X.shape[-1] else X.mT
+    values, V = torch.linalg.eigh(X.mT @ X)
+    X @ V[..., -k:]
+    return values[..., -k:].sqrt()
+
+
+def svds(X: Any, k: int, solver: str, tol: float = 0) -> np.ndarray:
+    return scipy.sparse.linalg.svds(X, k, tol=tol, solver=solver, rng=0, maxiter=30 * k + 300)[1]
+
+
+def lowrank(X: torch.Tensor, k: int, extra: int, iterations: int) -> tuple[torch.Tensor, ...]:
+    torch.manual_seed(0)
+    U, s, V = torch.svd_lowrank(X, min(k + extra, *X.shape[-2:]), iterations)
+    return U[..., :k], s[..., :k], V[..., :k]
+
+
+@jax.jit(static_argnums=1)
+def full_svd(X: jax.Array, k: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    U, s, Vt = jnp.linalg.svd(X, full_matrices=False)
+    return U[..., :k], s[..., :k], Vt[..., :k, :]
+
+
+def at_defaults(X: Any, k: int) -> dict[str, Call]:
+    """Return each feasible library's call with its default settings, from NumPy or SciPy input."""
+    calls: dict[str, Call] = {
+        "jsvd": lambda: jsvd.fit_transform(X, k)[0].singular_values,
+        "scikit-learn": lambda: TruncatedSVD(k, random_state=0).fit(X).singular_values_,
+        "ARPACK": lambda: svds(X, k, "arpack"),
+        "PROPACK": lambda: svds(X, k, "propack"),
+        "torch.svd_lowrank": lambda: lowrank(_tensor(X), k, 0, 2)[1],
+    }
+    if min(X.shape) <= 4000:
+        calls["Gram + eigh"] = lambda: gram_eigh(X, k)
+    if isinstance(X, np.ndarray) and X.size * min(X.shape) <= 5e10:
+        calls["jnp.linalg.svd"] = lambda: full_svd(X, k)[1]
+    return calls
+
+
+def _tensor(X: Any) -> torch.Tensor:
+    if isinstance(X, np.ndarray):
+        return torch.from_numpy(X)
+    return torch.sparse_csr_tensor(X.indptr, X.indices, X.data, X.shape)
+
+
+def ladders(X: Any, k: int) -> Iterator[tuple[str, Ladder]]:
+    """Yield the settings of each library, likely winners first. Dense input is converted before."""
+    dense = isinstance(X, np.ndarray)
+    A, T = (jnp.asarray(X), torch.from_numpy(X)) if dense else (X, None)
+    if X.ndim == 2:
+        yield "jsvd", ladder("tol {}", TOLERANCES, lambda tol: jsvd.svd(A, k, tol=tol).s)
+        if min(X.shape) <= 4000:
+            yield "Gram + eigh", [("", lambda: gram_eigh(X, k))]
+        for solver in "propack", "arpack":
+            run = functools.partial(svds, X, k, solver)
+            yield solver.upper(), ladder("tol {}", (0.3, 0.1, 0.03, 0.01, 0), run)
+    else:
+        batched = jax.jit(jax.vmap(lambda X, tol: jsvd.svd(X, k, tol=tol), (0, None)))
+        yield "jsvd", ladder("tol {}", TOLERANCES, lambda tol: batched(A, tol).s)
+        assert T is not None
+        yield "Gram + eigh", [("", lambda: torch_gram_eigh(T, k))]
+        yield "jnp.linalg.svd", [("", lambda: full_svd(A, k)[1])]
+        yield "torch.linalg.svd", [("", lambda: torch.linalg.svd(T, False)[1][..., :k])]
+    for extra in 10, k + 16, 3 * k + 32:
+        if T is not None:
+            yield "torch.svd_lowrank", by_iterations(extra, lambda p, q: lowrank(T, k, p, q)[1])
+        if X.ndim == 2:
+            yield "scikit-learn", by_iterations(extra, functools.partial(_randomized, X, k))
+
+
+def _randomized(X: Any, k: int, extra: int, iterations: int) -> np.ndarray:
+    return randomized_svd(X, k, n_oversamples=extra, n_iter=iterations, random_state=0)[1]
+
+
+def by_iterations(extra: int, run: Callable[[int, int], Any]) -> Ladder:
+    return ladder(f"+{extra}, {{}} iterations", _ITERATIONS, functools.partial(run, extra))
+
+
+def ladder(label: str, settings: tuple[Any, ...], run: Callable[[Any], Any]) -> Ladder:
+    return [(label.format(setting), functools.partial(run, setting)) for setting in settings]

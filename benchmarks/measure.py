@@ -1,0 +1,109 @@
+"""Timing and memory measurement, and the tables that report them."""
+
+import dataclasses
+import math
+import multiprocessing
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+Call = Callable[[], Any]
+#: BLAS and OpenMP threads spin for about this long after a call, and would slow the next library.
+_SETTLE = 0.15
+
+
+def once(call: Call) -> tuple[Any, float]:
+    """Return the result of `call` and its time in seconds."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return result, time.perf_counter() - start
+
+
+def side_by_side(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]:
+    """Return each call's best time. They take turns, so that all see the same background load."""
+    best = dict.fromkeys(calls, math.inf)
+    for turn in range(rounds):
+        for name, call in calls.items():
+            if turn and best[name] > max(2, 4 * min(best.values())):
+                continue
+            time.sleep(_SETTLE)
+            end = time.perf_counter() + 0.1
+            while True:
+                best[name] = min(best[name], once(call)[1])
+                if time.perf_counter() > end:
+                    break
+    return best
+
+
+@dataclasses.dataclass
+class Cold:
+    """A first call in a new process."""
+
+    first: float
+    megabytes: float  # the peak above the level before the call, without file-backed pages
+    total_megabytes: float
+    result: Any
+
+
+def in_new_process(prepare: Callable[..., Call], *args: Any) -> Cold:
+    """Measure the call that `prepare(*args)` returns. Preparing is not measured."""
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        return pool.apply(_cold, (prepare, args))
+
+
+def _cold(prepare: Callable[..., Call], args: tuple[Any, ...]) -> Cold:
+    call, process, done = prepare(*args), psutil.Process(), threading.Event()
+    jax.devices()
+
+    def used() -> float:
+        info = process.memory_info()
+        return (info.rss - getattr(info, "shared", 0)) / 1e6
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            levels.append(used())
+
+    levels = [used()]
+    threading.Thread(target=watch, daemon=True).start()
+    result, first = once(call)
+    levels.append(used())
+    done.set()
+    return Cold(first, max(levels) - levels[0], max(levels), jax.device_get(result))
+
+
+def worst_error(values: Any, reference: np.ndarray) -> float:
+    """Return the largest relative error of singular values, given in any order."""
+    return float(np.max(abs(-np.sort(-np.asarray(values, float), -1) / reference - 1)))
+
+
+def geometric_mean(ratios: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(ratios)))))
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.01 else f"{seconds * 1e3:.2g}"
+
+
+def heading(title: str, columns: Sequence[str]) -> None:
+    """Start a Markdown table."""
+    print(f"\n## {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def describe_machine() -> None:
+    print(
+        f"{os.cpu_count()} {platform.machine()} cores, JAX {jax.__version__} on "
+        f"{jax.devices()[0].device_kind}, Python {platform.python_version()}"
+    )

@@ -1,0 +1,159 @@
+"""Time to a fixed accuracy, with each library at the fastest of its settings that reaches it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+import jsvd
+from benchmarks import contenders, measure
+from benchmarks.cases import Case, gaussian, generated, power_law, reference_values, words
+from benchmarks.contenders import Ladder
+from benchmarks.measure import Call, ms
+
+FAMILIES = {
+    "dense": [
+        generated(power_law, 2, (500, 300), 1),
+        generated(power_law, 200, (2000, 2000), 0.5),
+        generated(power_law, 20, (10_000, 2000), 0.5),
+        generated(power_law, 10, (100_000, 200), 1),
+        generated(gaussian, 10, (1500, 3000)),
+    ],
+    "sparse": [
+        generated(words, 10, 100_000, 30_000, 20),
+        generated(words, 300, 20_000, 8000, 30),
+        generated(words, 20, 400, 300_000, 60),
+    ],
+    "vmap": [
+        generated(gaussian, 2, (10_000, 8, 8)),
+        generated(power_law, 4, (2000, 32, 24), 1),
+        generated(power_law, 8, (256, 128, 128), 1),
+        generated(power_law, 8, (32, 1000, 500), 0.5),
+    ],
+    "gradient": [
+        generated(power_law, 8, (256, 512), 1),
+        generated(power_law, 20, (4000, 2000), 0.5),
+        generated(power_law, 10, (8000, 2000), 1),
+    ],
+}
+
+#: For each library, the (seconds, error) of every setting tried.
+Trials = dict[str, list[tuple[float, float]]]
+
+
+def run(files: Sequence[Case], families: Iterable[str], plot: Path | None) -> None:
+    columns = "Case", "jsvd (ms)", "Error", "Fastest peer", "Peer (ms)", "Ratio", "Other peers (ms)"
+    examples = {}
+    for family in families:
+        measure.heading(f"Race: {family}", columns)
+        ratios = []
+        for case in [*(c for c in files if _belongs(c, family)), *FAMILIES[family]]:
+            X = case.load()
+            if family == "gradient":
+                ratio, trials = _race(case.label(X), *_gradients(X, case.k), goal=1e-3)
+            else:
+                error = functools.partial(
+                    measure.worst_error, reference=reference_values(X, case.k)
+                )
+                ratio, trials = _race(case.label(X), contenders.ladders(X, case.k), error, 1e-4)
+            ratios.append(ratio)
+            examples.setdefault(family, (case.label(X), trials))
+        print(f"\nGeometric mean {measure.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+    if plot:
+        _plot(examples, plot)
+
+
+def _belongs(case: Case, family: str) -> bool:
+    return family in (("dense", "gradient") if isinstance(case.load(), np.ndarray) else ("sparse",))
+
+
+def _race(
+    label: str, ladders: Iterable[tuple[str, Ladder]], error: Callable[[Any], float], goal: float
+) -> tuple[float, Trials]:
+    """Print one row, and return how many times faster jsvd is than its fastest peer."""
+    best: dict[str, tuple[float, str, Call, float]] = {}
+    trials: Trials = {}
+    for name, ladder in ladders:
+        if name.startswith("j"):
+            ladder[0][1]()  # compile
+        for setting, call in ladder:
+            seconds, reached = math.inf, math.inf
+            with contextlib.suppress(np.linalg.LinAlgError, torch.linalg.LinAlgError):
+                result, seconds = measure.once(call)
+                reached = error(result)
+                trials.setdefault(name, []).append((seconds, reached))
+            if reached <= goal and seconds < best.get(name, (math.inf,))[0]:
+                best[name] = seconds, setting, call, reached
+            fastest = min((x[0] for peer, x in best.items() if peer != "jsvd"), default=math.inf)
+            if reached <= goal or math.inf > seconds > 1.5 * fastest:
+                break
+    times = measure.side_by_side({name: x[2] for name, x in best.items()})
+    ours = times.pop("jsvd")
+    peer, *others = sorted(times, key=times.__getitem__)
+    ratio, rest = times[peer] / ours, ", ".join(f"{name} {ms(times[name])}" for name in others)
+    winner = f"{peer} {best[peer][1]}".strip()
+    measure.row(
+        label, ms(ours), f"{best['jsvd'][3]:.0e}", winner, ms(times[peer]), f"{ratio:.1f}", rest
+    )
+    return ratio, trials
+
+
+def _gradients(
+    X: np.ndarray, k: int
+) -> tuple[Iterator[tuple[str, Ladder]], Callable[[Any], float]]:
+    """Return the ways to differentiate a random linear function of the rank-k approximation."""
+    C = np.random.default_rng(1).standard_normal(X.shape, "f")
+    A, B = jnp.asarray(X), jnp.asarray(C)
+
+    def by_torch(factor: Callable[..., Any], *settings: Any, dtype: Any = torch.float32) -> Any:
+        T = torch.from_numpy(X).to(dtype).requires_grad_()
+        U, s, V = factor(T, *settings)
+        ((torch.from_numpy(C).to(dtype) @ V) * U * s).sum().backward()
+        return T.grad
+
+    def torch_full(T: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        U, s, Vt = torch.linalg.svd(T, full_matrices=False)
+        return U[:, :k], s[:k], Vt[:k].T
+
+    def sliced(A: jax.Array, B: jax.Array) -> jax.Array:
+        U, s, Vt = contenders.full_svd(A, k)
+        return jnp.sum((B @ Vt.T) * U * s)
+
+    ours = jax.jit(jax.value_and_grad(lambda A, B, tol: jnp.vdot(B, jsvd.low_rank(A, k, tol=tol))))
+    full = jax.jit(jax.value_and_grad(sliced))
+
+    def ladders() -> Iterator[tuple[str, Ladder]]:
+        yield "jsvd", contenders.ladder("tol {}", (1e-3, 1e-4), lambda tol: ours(A, B, tol)[1])
+        yield "jnp.linalg.svd", [("", lambda: full(A, B)[1])]
+        yield "torch.linalg.svd", [("", lambda: by_torch(torch_full))]
+        for extra in k + 16, 10, 3 * k + 32:
+            run = functools.partial(by_torch, contenders.lowrank, k)
+            yield "torch.svd_lowrank", contenders.by_iterations(extra, run)
+
+    reference = by_torch(torch_full, dtype=torch.float64).numpy()
+    size = np.linalg.norm(reference)
+    return ladders(), lambda G: float(np.linalg.norm(np.asarray(G) - reference) / size)
+
+
+def _plot(examples: dict[str, tuple[str, Trials]], path: Path) -> None:
+    figure = Figure((10, 3.6 * math.ceil(len(examples) / 2)), layout="constrained")
+    names = list(dict.fromkeys(name for _, trials in examples.values() for name in trials))
+    for i, (family, (label, trials)) in enumerate(examples.items()):
+        axes = figure.add_subplot(math.ceil(len(examples) / 2), 2, i + 1)
+        for name, points in trials.items():
+            seconds, errors = np.transpose(points)
+            marker = "*" if name == "jsvd" else "."
+            axes.loglog(seconds, errors, marker, c=f"C{names.index(name)}", ms=11, label=name)
+        axes.axhline(1e-3 if family == "gradient" else 1e-4, color="grey", linewidth=0.7)
+        axes.set(xlabel="seconds, one run", ylabel="relative error")
+        axes.set_title(f"{family}: {label}", fontsize=10, parse_math=False)
+        axes.legend(fontsize=8)
+    figure.savefig(path, dpi=90)
