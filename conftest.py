@@ -18,6 +18,7 @@ _FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_co
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which share the cores
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
 
 collect_ignore = [] if importlib.util.find_spec("flax") else ["jsvd/nnx.py", "jsvd/linen.py"]

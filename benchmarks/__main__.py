@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import warnings
 from pathlib import Path
 
 from benchmarks import cases, defaults, interfaces, measure, race, scale
@@ -27,7 +26,6 @@ def main() -> None:
     if args.data and not files:
         parser.error(f"{args.data} holds no .npz matrices")
 
-    warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
     multiprocessing.set_forkserver_preload(["benchmarks.defaults", "benchmarks.scale"])
     measure.describe_machine()
     if "defaults" in args.suite:

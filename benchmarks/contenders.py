@@ -1,6 +1,7 @@
-"""Each library's way to a truncated SVD. Every call computes the vectors, and returns the values."""
+"""Each library's way to a truncated SVD. A call computes the vectors, and returns the values."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from sklearn.utils.extmath import randomized_svd
 
 import jsvd
 from benchmarks.measure import Call
+
+warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")  # torch calls them beta
 
 #: Settings of rising cost and accuracy, each with its label.
 Ladder = list[tuple[str, Call]]

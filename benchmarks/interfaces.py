@@ -1,6 +1,8 @@
 """The rest of the interface, each call beside its nearest peer."""
 
 import copy
+import functools
+import operator
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -78,6 +80,11 @@ def _others() -> Iterator[Pair]:
         "scikit-learn",
         lambda: TruncatedSVD(5).fit(small),
     )
+    S = words(30_000, 10_000, 30)
+    for label, A, peer in ("A @ V", jsvd.sparse(S), S), ("A.T @ U", jsvd.sparse(S).T, S.T):
+        V = gaussian((A.shape[1], 16))
+        ours, theirs = (functools.partial(operator.matmul, M, V) for M in (A, peer))
+        yield f"sparse {label}, 16 columns", ours, "SciPy", theirs
     X = power_law((4000, 2000), 0.5)
     start = jsvd.fit(X, 50)
     moved = jnp.asarray(X + 0.01 * X.std() * gaussian(X.shape[::-1]).T)

@@ -31,7 +31,7 @@ def side_by_side(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]
     best = dict.fromkeys(calls, math.inf)
     for turn in range(rounds):
         for name, call in calls.items():
-            if turn and best[name] > max(2, 4 * min(best.values())):
+            if turn > 1 and best[name] > max(2, 4 * min(best.values())):
                 continue
             time.sleep(_SETTLE)
             end = time.perf_counter() + 0.1

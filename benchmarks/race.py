@@ -51,7 +51,7 @@ Trials = dict[str, list[tuple[float, float]]]
 
 def run(files: Sequence[Case], families: Iterable[str], plot: Path | None) -> None:
     columns = "Case", "jsvd (ms)", "Error", "Fastest peer", "Peer (ms)", "Ratio", "Other peers (ms)"
-    examples = {}
+    examples: dict[str, tuple[str, Trials]] = {}
     for family in families:
         measure.heading(f"Race: {family}", columns)
         ratios = []

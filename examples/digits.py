@@ -33,7 +33,7 @@ def accuracy(model: Any) -> float:
 def train(model: nnx.Module, steps: int, seed: int = 0, loss: Loss = cross_entropy) -> Array:
     """Train `model` in place with Adam, on batches of 128 digits. Return each step's loss."""
     rows = np.random.default_rng(seed).integers(len(X_TRAIN), size=(steps, 128))
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    graph, params, rest = nnx.graphdef(model), *nnx.state(model, nnx.Param, ...)
     (params, rest, _), losses = _train(graph, params, rest, rows, loss)
     nnx.update(model, params, rest)
     return losses

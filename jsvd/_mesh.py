@@ -37,16 +37,11 @@ def on_mesh(f: Callable[..., _T], layout: Callable[[], object], *args: Any) -> _
     Explicit meshes want an output sharding for every product over a split axis. Here `layout()`
     gives them once, for the result, as a tree of `PartitionSpec`.
     """
-    if jax.device_count() > 1:
-        for leaf in jax.tree.leaves(args):
-            mesh = jax.typeof(leaf).sharding.mesh
-            if mesh.explicit_axes:
-                with jax.sharding.use_abstract_mesh(mesh):
-                    automatic = jax.sharding.auto_axes(
-                        f, axes=mesh.explicit_axes, out_sharding=layout()
-                    )
-                    result: _T = automatic(*args)
-                    return result
+    for leaf in jax.tree.leaves(args):
+        if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+            with jax.sharding.use_abstract_mesh(mesh):
+                axes = mesh.explicit_axes
+                return jax.sharding.auto_axes(f, axes=axes, out_sharding=layout())(*args)
     return f(*args)
 
 

@@ -238,3 +238,19 @@ class TestStatistics:
         state = jsvd.fit([[10, 1], [10, -1], [10, 1], [10, -1]], 2)
         np.testing.assert_allclose(state.singular_values, [20, 2], rtol=1e-6)
         np.testing.assert_allclose(state.explained_variance, [0, 1], atol=1e-6)
+
+
+def test_eckart_young_mirsky(method):
+    X = decaying()
+    best, (U, s, Vt) = np.asarray(jsvd.low_rank(X, K)), reference(X, K)
+    discarded = np.linalg.svd(X.astype(float), compute_uv=False)[K:]
+    rivals = [
+        (U + size * gaussian(*U.shape, seed=seed)) * s @ (Vt + size * gaussian(*Vt.shape, seed=9))
+        for size in (1e-3, 1e-2, 1)
+        for seed in range(5)
+    ]
+    assert np.linalg.matrix_rank(best) == K
+    for norm, least in ("fro", np.linalg.norm(discarded)), (2, discarded[0]):
+        error = np.linalg.norm(X - best, norm)
+        np.testing.assert_allclose(error, least, rtol=1e-5)
+        assert all(np.linalg.norm(X - rival, norm) >= error * (1 - 1e-6) for rival in rivals)

@@ -8,6 +8,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 
 import jsvd
+from jsvd._solvers import choose
 
 from oracles import (
     SHAPE,
@@ -333,3 +334,14 @@ def test_long_matrix():
     X = gaussian(140_001, 4) * np.float32([4, 3, 2, 1])
     C = gaussian(*X.shape, seed=1)
     assert relative_error(low_rank_gradient(X, C, 2), dense_gradient(X, C, 2)) < 1e-4
+
+
+def test_method_may_change_under_differentiation(monkeypatch):
+    def by_purpose(op, k, sharp):
+        return choose.Plan(
+            explicit=True, basis=None if sharp else choose.lanczos_basis(91, k, 8, 0)
+        )
+
+    monkeypatch.setattr(choose, "choose", by_purpose)
+    X, C = decaying((103, 91)), gaussian(103, 91)
+    assert relative_error(low_rank_gradient(X, C, K), dense_gradient(X, C, K)) < 1e-3

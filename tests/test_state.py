@@ -1,5 +1,6 @@
 """States and results, the transforms, and their behaviour under JAX's transformations."""
 
+import concurrent.futures
 import dataclasses
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import threadpoolctl
 
 import jsvd
 
@@ -160,3 +162,18 @@ def test_lowers_for_accelerators(platform):
 def test_import_is_light():
     code = "import sys, jsvd; print({'flax', 'sklearn', 'scipy.sparse'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_missing_extra_says_what_to_install():
+    code = "import sys, jsvd; sys.modules['flax'] = None; jsvd.nnx"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert 'pip install ".[flax]"' in result.stderr
+
+
+def test_plain_calls_restore_the_blas_threads():
+    jsvd.svd(X, K)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threadpoolctl.threadpool_info()
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: jsvd.svd(X, K), range(20)))
+        assert threadpoolctl.threadpool_info() == before

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsvd._linalg import abs2
+from jsvd._linalg import abs2, finite_or_zero
 from jsvd._mesh import explicit_spec
 from jsvd._operators.matrix import Table
 from jsvd._pytree import pytree, static
@@ -76,12 +76,14 @@ class Dense(Table):
         return dense_cost(*self.shape, width)
 
     def column_sums(self, weights: Array | None) -> Array:
-        return (self.array if weights is None else weights[:, None] * self.array).sum(0)
+        if weights is None:
+            return self.array.sum(0)
+        return long_dot(self.array, weights[:, None].astype(self.dtype), 0)[:, 0]
 
     def squared_distance(self, row: Array, weights: Array | None, scale: Array) -> Array:
-        D = (self.array - row) * scale
-        # In this order a huge entry under a zero weight does not overflow.
-        return (abs2(D) if weights is None else (weights[:, None] * D * D.conj()).real).sum()
+        squares = abs2((self.array - row) * scale)
+        # The scale fits the rows that count, so only a row of weight zero can overflow.
+        return (squares if weights is None else weights * finite_or_zero(squares.sum(1))).sum()
 
     def minus(self, row: Array) -> "Dense":
         # A copy: subtracting after each product would lose the digits that the rows share.

@@ -44,7 +44,7 @@ def choose(op: Operator, k: int, sharp: bool) -> Plan:
     if basis is None:
         return Plan(explicit=True)
 
-    solve = 10 * product(k) if sharp else 0
+    solve = 20 * product(k) if sharp else 0
     costs = {
         Plan(basis=basis, warm=warm_basis(n, k, basis)): _lanczos_cost(n, k, basis, product(block))
         + solve
@@ -72,14 +72,15 @@ def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
 def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     """Size the basis for products that take `product` seconds; None if n leaves it no room."""
     keep = k + max(block, k // 4)
-    keep += -keep % block
     # A check costs an `eigh`, and a late one wastes turns. This stride balances the two.
     rough = keep + max(6 * block, k)
     turn = product + _turn_cost(n, block, rough)
     stride = min(12, round(math.sqrt(_expected_turns(k, block) * _eigh_cost(rough) / turn)) or 1)
     turns = stride * math.ceil(max(6, 0.6 * k / block) / stride)
     # Small orders keep LAPACK on one thread, and so out of XLA's way inside `jit` too.
-    most = n - block if keep + _FEWEST_TURNS * block > _SERIAL_EIGH else min(n - block, _SERIAL_EIGH)
+    most = (
+        n - block if keep + _FEWEST_TURNS * block > _SERIAL_EIGH else min(n - block, _SERIAL_EIGH)
+    )
     turns = min(turns, (most - keep) // block)
     if turns < _FEWEST_TURNS:
         return None
