@@ -22,7 +22,7 @@ from jsvd._options import Options, check_flag, checked_rank, settings_for
 from jsvd._pytree import pytree, static
 from jsvd._random import seed_of
 from jsvd._results import SVDState
-from jsvd._solvers import choose, fail_loudly, goal_of, warm_vectors
+from jsvd._solvers import choose, fail_loudly, goal_of
 from jsvd._solvers.rounds import in_rounds
 from jsvd._statistics import (
     Moments,
@@ -52,7 +52,7 @@ def fit_blocks(
             Blocks may have any number of rows.
         k: The number of components.
         center: Subtract the column means first, which gives PCA.
-        **options: See [`Options`][jsvd.Options]; all but `axis_name`.
+        **options: See [`Options`][jsvd.Options]. `init` has no effect; `axis_name` is refused.
 
     Raises:
         ValueError: If a block has the wrong width or is not finite, or the source changes.
@@ -80,9 +80,9 @@ def fit_blocks(
     op, scale = _Streamed(source, frame), frame.scale
     settings = settings_for(op.shape, k, options)
     plan = choose.choose_for_passes(source.width, k, dense=not source.has_sparse)
-    goal, guess = goal_of(op, scale, settings, sharp=False), warm_vectors(settings, op.dtype)
+    goal = goal_of(op, scale, settings, sharp=False)
     with jax.disable_jit():
-        solution = in_rounds(op, goal, plan, seed_of(settings.key), settings.max_steps, guess)
+        solution = in_rounds(op, goal, plan, seed_of(settings.key), settings.max_steps, None)
     solution = fail_loudly(solution, scale, settings)
     s, info = solution.s[:k] / scale, report(solution, scale)
     raise_on_failure(s, info)

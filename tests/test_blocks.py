@@ -80,6 +80,12 @@ def test_mixed_blocks():
     check_state(X, jsvd.fit_blocks(lambda: blocks, K))
 
 
+def test_wide_dense_blocks(monkeypatch):
+    monkeypatch.setattr("jsvd._solvers.choose._WIDEST_STREAMED_GRAM", 100)
+    X = decaying((256, 400))
+    check_state(X, jsvd.fit_blocks(X, K))
+
+
 def test_errors_name_the_cause():
     X, seeds = decaying(SHAPE), itertools.count()
     spent = iter([X])

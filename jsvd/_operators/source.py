@@ -112,25 +112,23 @@ class Source:
     def _groups(self) -> Iterator[list[Any]]:
         """Cut and gather the blocks into lists that fill one tile each."""
         group: list[Any] = []
-        used = 0.0
+        used = 0.0  # the share of a tile that `group` fills
         for block in self._blocks():
             m, capacity = block.shape[0], self._dense_rows(self.width)
             if is_scipy(block):
                 capacity = min(_MOST_TILE_ROWS, max(1, _TILE_ENTRIES * m // max(block.nnz, 1)))
+            if group and is_scipy(block) != is_scipy(group[0]):
+                yield group
+                group, used = [], 0.0
             start = 0
             while start < m:
-                room = round((1 - used) * capacity)
-                if group and (room < 1 or is_scipy(block) != is_scipy(group[0])):
-                    yield group
-                    group, used, room = [], 0.0, capacity
-                piece = block[start : start + room]
-                start, used = start + room, used + piece.shape[0] / capacity
-                # A reader may refill its buffer for the next block, so copy a piece that waits.
-                waits = start >= m and round((1 - used) * capacity) >= 1
-                group.append(piece.copy() if waits else piece)
-                if start >= m and not waits:
-                    yield group
+                piece = block[start : start + max(1, round((1 - used) * capacity))]
+                start, used = start + piece.shape[0], used + piece.shape[0] / capacity
+                if (1 - used) * capacity < 0.5:
+                    yield [*group, piece]
                     group, used = [], 0.0
+                else:  # a reader may refill its buffer for the next block
+                    group.append(piece.copy())
         if group:
             yield group
 

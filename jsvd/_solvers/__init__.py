@@ -60,7 +60,7 @@ def _solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arr
         solution = direct(op, k)
     else:
         goal = goal_of(op, op.scale, settings, sharp)
-        guess = warm_vectors(settings, op.dtype)
+        guess = _warm_vectors(settings, op.dtype)
         if guess is not None and op.flipped:
             guess = op.rmatmat(guess)
         solution = in_rounds(op, goal, plan, seed, settings.max_steps, guess)
@@ -73,7 +73,7 @@ def _solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arr
     return solution, Z
 
 
-def warm_vectors(settings: Settings, dtype: np.dtype[Any]) -> Array | None:
+def _warm_vectors(settings: Settings, dtype: np.dtype[Any]) -> Array | None:
     """Return the warm start, if any, as k right vectors."""
     if settings.init is None:
         return None

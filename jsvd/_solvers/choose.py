@@ -14,8 +14,10 @@ from jsvd._solvers.lanczos import Basis
 _MOST_DIRECT = 4096
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
 _WIDEST_STREAMED_GRAM = 4096
+#: The length of a restart cycle: out of core, and the shortest that is of use.
 _MOST_WIDE_TURNS = 8
 _FEWEST_TURNS = 4
+#: The largest order that OpenBLAS diagonalises on one thread.
 _SERIAL_EIGH = 63
 #: The entries that stay in cache between products.
 _CACHE = 2**23
@@ -65,7 +67,7 @@ def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
     block = k + 16
     size = block * (2 + _MOST_WIDE_TURNS)
     if size + block > n or (dense and n <= _WIDEST_STREAMED_GRAM):
-        return Plan(explicit=True, basis=lanczos_basis(n, k, 16, 0) if n > 1500 else None)
+        return Plan(explicit=True)
     return Plan(basis=Basis(block, 2 * block, size, stride=1, least=3))
 
 
