@@ -39,7 +39,7 @@ def run(ranks: Sequence[int], plot: Path) -> list[tuple[int, float, float]]:
     axes.plot(counts, tuned, "o-", label="compressed and fine-tuned")
     axes.plot(counts, compressed, "o--", label="compressed")
     axes.plot(size(model), accuracy(model), "k*", markersize=10, label="original")
-    axes.set(xscale="log", xlabel="parameters", ylabel="held-out accuracy")
+    axes.set(xlim=0, xlabel="parameters", ylabel="held-out accuracy")
     axes.legend()
     figure.savefig(plot, dpi=120)
     print(f"Saved {plot}")

@@ -48,7 +48,7 @@ def read_ratings(path: Path) -> pd.DataFrame:
             f"The first line of {path} must name each column, with user, item and rating among "
             f"them, separated by commas. It reads {list(table.columns)}."
         )
-    table = table.set_axis(header, axis=1)[COLUMNS].fillna("").map(str.strip)
+    table = table.set_axis(header, axis=1)[COLUMNS].fillna("").map(lambda x: " ".join(x.split()))
     table = table[(table != "").any(axis=1)]
     ratings = pd.to_numeric(table.rating, errors="coerce").astype(float)
     problems = {
