@@ -13,6 +13,7 @@ import jsvd
 from oracles import (
     SHAPE,
     K,
+    check_rows,
     check_state,
     check_svd,
     check_values,
@@ -254,3 +255,15 @@ def test_eckart_young_mirsky(method):
         error = np.linalg.norm(X - best, norm)
         np.testing.assert_allclose(error, least, rtol=1e-5)
         assert all(np.linalg.norm(X - rival, norm) >= error * (1 - 1e-6) for rival in rivals)
+
+
+@using("eigh")
+def test_many_rounds_at_large_k(method):
+    graded = [np.logspace(0, -decades, 240) for decades in (4, 6, 7.7, 9, 11)]
+    deficient = [np.linspace(1, 0.01, rank) for rank in (20, 90, 124)]
+    for seed, values in enumerate(graded + deficient):
+        X = planted(values, (260, 240), seed)
+        U, s, Vt = jsvd.svd(X, 130)
+        check_values(s, reference(X, 130)[1])
+        check_rows(U.T)
+        check_rows(Vt)

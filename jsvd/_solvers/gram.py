@@ -5,11 +5,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import eigh_descending, project_out
+from jsvd._linalg import eigh_descending, norm, project_out
 from jsvd._operators.operator import Normal
 from jsvd._solvers.ritz import Ritz
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
+
+#: A whole dense matrix picks up more rounding than the small banded one of Lanczos.
+_FULL_EIGH_GROWTH = 4
 
 
 class Gram(NamedTuple):
@@ -41,10 +44,15 @@ class Gram(NamedTuple):
 def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     """Find every eigenpair of `G` outside the locked vectors of `ritz`."""
     locked = ritz.locked_vectors[:k].T
-    G = project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
+
+    def deflate(_: Array, G: Array) -> Array:
+        return project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
+
+    # Twice, since the first leaves rounding along the locked vectors that may outweigh the rest.
+    G = lax.fori_loop(0, jnp.where(ritz.locked > 0, 2, 0), deflate, G)
     # The shift lifts the locked directions above the spectrum, so that they come first.
-    bound = jnp.max(jnp.abs(G).sum(0))
+    bound = norm(G)
     shift = jnp.where(bound > 0, 2 * bound, 1) * dot(locked, adjoint(locked))
     values, vectors = eigh_descending(G + shift)
-    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values))
+    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

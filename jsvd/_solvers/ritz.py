@@ -36,11 +36,11 @@ class Ritz(NamedTuple):
         """The vectors, with zeros in place of the active ones."""
         return jnp.where(self.active[:, None], 0, self.vectors)
 
-    def with_active(self, values: Array, error: Array) -> "Ritz":
-        """Take the values and errors of the active pairs from a new eigensolve."""
+    def with_active(self, values: Array, error: Array, growth: int = 1) -> "Ritz":
+        """Take the active pairs from a new eigensolve, with `growth` times the usual rounding."""
         active = self.active
         top = jnp.max(jnp.where(active, values, 0))
-        noise = _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
+        noise = growth * _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
         return self._replace(
             values=jnp.where(active, values, self.values),
             error=jnp.where(active, error, self.error),

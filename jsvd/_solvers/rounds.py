@@ -90,9 +90,11 @@ def _lock(
     order = jnp.argsort(verdict.rank + len(verdict.rank) * ~verdict.converged)
     locked = verdict.converged.sum(dtype=jnp.int32)
     values, vectors, error, rounding = (x[order] for x in ritz[:4])
+    # A Gram matrix may have been formed without a pair that is now unlocked, and must be again.
+    unlocked = jnp.any(~ritz.active & ~verdict.converged)
     return progress._replace(
         ritz=Ritz(values, vectors, error, rounding, locked),
         residuals=verdict.residuals[order],
-        noise_limit=verdict.noise_limit,
+        noise_limit=jnp.where(unlocked, -1, verdict.noise_limit),
         done=settled & (locked == goal.k) & ~verdict.unsure,
     )
