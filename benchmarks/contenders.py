@@ -1,5 +1,6 @@
 """Each library's way to a truncated SVD. A call computes the vectors, and returns the values."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from sklearn.decomposition import TruncatedSVD
 from sklearn.utils.extmath import randomized_svd
 
 import jsvd
-from benchmarks.measure import Call
+from benchmarks.measure import Call, on_gpu
 
 warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")  # torch calls them beta
 
@@ -24,7 +25,7 @@ warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")  # torch calls them 
 Ladder = list[tuple[str, Call]]
 
 _ITERATIONS = 0, 1, 2, 3, 4, 6, 8, 11, 16, 22, 32, 45, 64, 90, 128
-TOLERANCES = 3e-2, 1e-2, 3e-3, 1e-3, 1e-4
+_TOLERANCES = 0.3, 0.1, 0.05, 0.03, 0.02, 0.01, 3e-3, 1e-3, 1e-4
 
 
 def gram_eigh(X: Any, k: int) -> np.ndarray:
@@ -66,7 +67,7 @@ def at_defaults(X: Any, k: int) -> dict[str, Call]:
         "scikit-learn": lambda: TruncatedSVD(k, random_state=0).fit(X).singular_values_,
         "ARPACK": lambda: svds(X, k, "arpack"),
         "PROPACK": lambda: svds(X, k, "propack"),
-        "torch.svd_lowrank": lambda: lowrank(_tensor(X), k, 0, 2)[1],
+        "torch.svd_lowrank": lambda: lowrank(tensor(X), k, 0, 2)[1],
     }
     if min(X.shape) <= 4000:
         calls["Gram + eigh"] = lambda: gram_eigh(X, k)
@@ -75,39 +76,72 @@ def at_defaults(X: Any, k: int) -> dict[str, Call]:
     return calls
 
 
-def _tensor(X: Any) -> torch.Tensor:
+def tensor(X: Any) -> torch.Tensor:
+    """Bring `X` to PyTorch, on the device that JAX uses."""
+    device = "cuda" if on_gpu() else "cpu"
     if isinstance(X, np.ndarray):
-        return torch.from_numpy(X)
-    return torch.sparse_csr_tensor(X.indptr, X.indices, X.data, X.shape)
+        return torch.from_numpy(X).to(device)
+    return torch.sparse_csr_tensor(X.indptr, X.indices, X.data, X.shape, device=device)
 
 
 def ladders(X: Any, k: int) -> Iterator[tuple[str, Ladder]]:
     """Yield the settings of each library, likely winners first. Dense input is converted before."""
     dense = isinstance(X, np.ndarray)
-    A, T = (jnp.asarray(X), torch.from_numpy(X)) if dense else (X, None)
+    A, T = (jnp.asarray(X), tensor(X)) if dense else (X, None)
+    on_host = X.ndim == 2 and not on_gpu()
+
+    def as_tensor() -> torch.Tensor:
+        return tensor(X) if T is None else T
+
     if X.ndim == 2:
-        yield "jsvd", ladder("tol {}", TOLERANCES, lambda tol: jsvd.svd(A, k, tol=tol).s)
-        if min(X.shape) <= 4000:
-            yield "Gram + eigh", [("", lambda: gram_eigh(X, k))]
-        for solver in "propack", "arpack":
-            run = functools.partial(svds, X, k, solver)
-            yield solver.upper(), ladder("tol {}", (0.3, 0.1, 0.03, 0.01, 0), run)
+        yield "jsvd", by_tolerance(lambda tol: jsvd.svd(A, k, tol=tol).s)
     else:
         batched = jax.jit(jax.vmap(lambda X, tol: jsvd.svd(X, k, tol=tol), (0, None)))
-        yield "jsvd", ladder("tol {}", TOLERANCES, lambda tol: batched(A, tol).s)
-        assert T is not None
-        yield "Gram + eigh", [("", lambda: torch_gram_eigh(T, k))]
+        yield "jsvd", by_tolerance(lambda tol: batched(A, tol).s)
+    if min(X.shape[-2:]) <= 4000:
+        if T is None or on_host:
+            yield "Gram + eigh", [("", lambda: gram_eigh(X, k))]
+        else:
+            yield "Gram + eigh", [("", lambda: torch_gram_eigh(T, k))]
+    if on_host:
+        for solver in "propack", "arpack":
+            yield solver.upper(), by_tolerance(functools.partial(svds, X, k, solver))
+    elif X.ndim == 2:
+        with contextlib.suppress(ImportError):
+            yield "CuPy svds", _cupy_ladder(X, k)
+    for extra in 10, k + 16, 3 * k + 32:
+        if dense or not on_host:
+            run = lambda p, q: lowrank(as_tensor(), k, p, q)[1]  # noqa: E731
+            yield "torch.svd_lowrank", by_iterations(extra, run)
+        if on_host:
+            yield "scikit-learn", by_iterations(extra, functools.partial(_randomized, X, k))
+    if T is not None and X.ndim == 3:
         yield "jnp.linalg.svd", [("", lambda: full_svd(A, k)[1])]
         yield "torch.linalg.svd", [("", lambda: torch.linalg.svd(T, False)[1][..., :k])]
-    for extra in 10, k + 16, 3 * k + 32:
-        if T is not None:
-            yield "torch.svd_lowrank", by_iterations(extra, lambda p, q: lowrank(T, k, p, q)[1])
-        if X.ndim == 2:
-            yield "scikit-learn", by_iterations(extra, functools.partial(_randomized, X, k))
+
+
+def _cupy_ladder(X: Any, k: int) -> Ladder:
+    import cupy
+    import cupyx.scipy.sparse.linalg
+
+    A = cupy.asarray(X) if isinstance(X, np.ndarray) else None
+
+    def run(tol: float) -> np.ndarray:
+        M = cupyx.scipy.sparse.csr_matrix(scipy.sparse.csr_matrix(X)) if A is None else A
+        return cupyx.scipy.sparse.linalg.svds(M, k, tol=tol * unit, maxiter=30 * k + 300)[1].get()
+
+    # Its tolerance is absolute, on the squares of the values.
+    unit = 1.0
+    unit = float(run(1e30).min()) ** 2
+    return by_tolerance(run)
 
 
 def _randomized(X: Any, k: int, extra: int, iterations: int) -> np.ndarray:
     return randomized_svd(X, k, n_oversamples=extra, n_iter=iterations, random_state=0)[1]
+
+
+def by_tolerance(run: Callable[[float], Any]) -> Ladder:
+    return ladder("tol {}", _TOLERANCES, run)
 
 
 def by_iterations(extra: int, run: Callable[[int, int], Any]) -> Ladder:

@@ -19,10 +19,18 @@ Call = Callable[[], Any]
 _SETTLE = 0.15
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
 def once(call: Call) -> tuple[Any, float]:
     """Return the result of `call` and its time in seconds."""
     start = time.perf_counter()
     result = jax.block_until_ready(call())
+    if on_gpu():
+        import torch
+
+        torch.cuda.synchronize()
     return result, time.perf_counter() - start
 
 
@@ -33,7 +41,7 @@ def side_by_side(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]
         for name, call in calls.items():
             if turn > 1 and best[name] > max(2, 4 * min(best.values())):
                 continue
-            time.sleep(_SETTLE)
+            time.sleep(0 if on_gpu() else _SETTLE)
             end = time.perf_counter() + 0.1
             while True:
                 best[name] = min(best[name], once(call)[1])
@@ -80,7 +88,12 @@ def _cold(prepare: Callable[..., Call], args: tuple[Any, ...]) -> Cold:
 
 def worst_error(values: Any, reference: np.ndarray) -> float:
     """Return the largest relative error of singular values, given in any order."""
-    return float(np.max(abs(-np.sort(-np.asarray(values, float), -1) / reference - 1)))
+    return float(np.max(abs(-np.sort(-on_host(values), -1) / reference - 1)))
+
+
+def on_host(array: Any) -> np.ndarray:
+    """Return any library's array as float64 NumPy."""
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array, float)
 
 
 def geometric_mean(ratios: Iterable[float]) -> float:

@@ -45,6 +45,7 @@ FAMILIES = {
     ],
 }
 
+_GAVE_UP = np.linalg.LinAlgError, torch.linalg.LinAlgError
 #: For each library, the (seconds, error) of every setting tried.
 Trials = dict[str, list[tuple[float, float]]]
 
@@ -82,11 +83,12 @@ def _race(
     best: dict[str, tuple[float, str, Call, float]] = {}
     trials: Trials = {}
     for name, ladder in ladders:
-        if name.startswith("j"):
-            ladder[0][1]()  # compile
+        if name.startswith("j") or measure.on_gpu():
+            with contextlib.suppress(*_GAVE_UP):
+                ladder[0][1]()  # compile
         for setting, call in ladder:
             seconds, reached = math.inf, math.inf
-            with contextlib.suppress(np.linalg.LinAlgError, torch.linalg.LinAlgError):
+            with contextlib.suppress(*_GAVE_UP):
                 result, seconds = measure.once(call)
                 reached = error(result)
                 trials.setdefault(name, []).append((seconds, reached))
@@ -112,11 +114,12 @@ def _gradients(
     """Return the ways to differentiate a random linear function of the rank-k approximation."""
     C = np.random.default_rng(1).standard_normal(X.shape, "f")
     A, B = jnp.asarray(X), jnp.asarray(C)
+    matrix, cotangent = contenders.tensor(X), contenders.tensor(C)
 
     def by_torch(factor: Callable[..., Any], *settings: Any, dtype: Any = torch.float32) -> Any:
-        T = torch.from_numpy(X).to(dtype).requires_grad_()
+        T = matrix.to(dtype).detach().requires_grad_()
         U, s, V = factor(T, *settings)
-        ((torch.from_numpy(C).to(dtype) @ V) * U * s).sum().backward()
+        ((cotangent.to(dtype) @ V) * U * s).sum().backward()
         return T.grad
 
     def torch_full(T: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -125,22 +128,22 @@ def _gradients(
 
     def sliced(A: jax.Array, B: jax.Array) -> jax.Array:
         U, s, Vt = contenders.full_svd(A, k)
-        return jnp.sum((B @ Vt.T) * U * s)
+        return jnp.sum(jnp.matmul(B, Vt.T, precision="highest") * U * s)
 
     ours = jax.jit(jax.value_and_grad(lambda A, B, tol: jnp.vdot(B, jsvd.low_rank(A, k, tol=tol))))
     full = jax.jit(jax.value_and_grad(sliced))
 
     def ladders() -> Iterator[tuple[str, Ladder]]:
-        yield "jsvd", contenders.ladder("tol {}", (1e-3, 1e-4), lambda tol: ours(A, B, tol)[1])
+        yield "jsvd", contenders.by_tolerance(lambda tol: ours(A, B, tol)[1])
         yield "jnp.linalg.svd", [("", lambda: full(A, B)[1])]
         yield "torch.linalg.svd", [("", lambda: by_torch(torch_full))]
         for extra in k + 16, 10, 3 * k + 32:
             run = functools.partial(by_torch, contenders.lowrank, k)
             yield "torch.svd_lowrank", contenders.by_iterations(extra, run)
 
-    reference = by_torch(torch_full, dtype=torch.float64).numpy()
+    reference = measure.on_host(by_torch(torch_full, dtype=torch.float64))
     size = np.linalg.norm(reference)
-    return ladders(), lambda G: float(np.linalg.norm(np.asarray(G) - reference) / size)
+    return ladders(), lambda G: float(np.linalg.norm(measure.on_host(G) - reference) / size)
 
 
 def _plot(examples: dict[str, tuple[str, Trials]], path: Path) -> None:

@@ -1,38 +1,77 @@
-"""How the solvers behave under `vmap`."""
+"""How the solvers behave under `vmap`. Nothing here may be differentiated."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import jax
-from jax import lax
+from jax import Array, lax
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_Function = Callable[..., Any]
 
 
-def lane_by_lane(f: _F) -> _F:
-    """Make `vmap(f)` a loop on the CPU, and leave it batched elsewhere.
-
-    jaxlib 0.10.2 can deadlock when batched LAPACK calls run side by side. A loop also lets each
-    lane stay in cache and stop when it has converged. `f` must not be differentiated.
-    """
+def with_rule(f: _Function, rule: _Function) -> _Function:
+    """Return `f`, whose `vmap` is `rule(size, in_axes, *args)`."""
     wrapped = jax.custom_batching.custom_vmap(f)
 
     @wrapped.def_vmap
-    def rule(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten(args)
-        flags = jax.tree.leaves(batched)
-
-        def lane(mapped: list[jax.Array]) -> Any:
-            source = iter(mapped)
-            merged = [next(source) if flag else x for x, flag in zip(leaves, flags, strict=True)]
-            return wrapped(*jax.tree.unflatten(tree, merged))
-
-        axes = jax.tree.unflatten(tree, [0 if flag else None for flag in flags])
-        result = lax.platform_dependent(
-            cpu=lambda: lax.map(lane, [x for x, flag in zip(leaves, flags, strict=True) if flag]),
-            default=lambda: jax.vmap(f, axes, axis_size=size)(*args),
-        )
+    def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        result = rule(size, jax.tree.map(lambda flag: 0 if flag else None, tuple(batched)), *args)
         return result, jax.tree.map(lambda _: True, result)
 
-    return cast(_F, functools.wraps(f)(wrapped))
+    return wrapped
+
+
+def in_tiles(f: _Function, tile: int | None) -> _Function:
+    """Make `vmap(f)` a loop over at most `tile` lanes at a time, or leave it whole for None.
+
+    A tile stays in cache, and stops when its own lanes have converged.
+    """
+    if tile is None:
+        return f
+
+    def rule(size: int, axes: Any, *args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        flags = jax.tree.leaves(jax.tree.map(lambda _, axis: axis == 0, args, axes))
+
+        def lane(mapped: list[Array]) -> Any:
+            source = iter(mapped)
+            merged = [next(source) if flag else x for x, flag in zip(leaves, flags, strict=True)]
+            return (wrapped if tile == 1 else f)(*jax.tree.unflatten(tree, merged))
+
+        mapped = [x for x, flag in zip(leaves, flags, strict=True) if flag]
+        return lax.map(lane, mapped, batch_size=_even_tile(size, tile))
+
+    wrapped = with_rule(f, rule)
+    return wrapped
+
+
+def _even_tile(size: int, tile: int) -> int | None:
+    """Prefer a tile that leaves no remainder, which would be compiled apart."""
+    if tile == 1:
+        return None
+    return next((t for t in range(min(tile, size), tile // 3, -1) if size % t == 0), tile)
+
+
+def told_lanes(f: _Function) -> _Function:
+    """Return `f` with its first argument set to the size of the nearest `vmap`, or else to 1."""
+
+    def rule(size: int, axes: Any, *args: Any) -> Any:
+        return jax.vmap(functools.partial(f, size), axes, axis_size=size)(*args)
+
+    return with_rule(functools.partial(f, 1), rule)
+
+
+@jax.custom_batching.custom_vmap
+def over_lanes(x: Array) -> Array:
+    """Return the largest `x` of any lane.
+
+    On a value that differs by lane, `lax.cond` runs both branches and a loop copies its state on
+    every turn. Use this where the extra work does a lane no harm.
+    """
+    return x
+
+
+@over_lanes.def_vmap
+def _over_lanes_rule(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return over_lanes(x.max(0, initial=x.dtype.type(0))), False

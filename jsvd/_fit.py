@@ -13,6 +13,7 @@ from jsvd._failure import raise_on_failure
 from jsvd._mesh import state_layout
 from jsvd._operators.convert import as_input, as_table, check_shape, is_large_numpy, stage
 from jsvd._operators.dense import Dense, computing_type, result_type
+from jsvd._operators.host import Columns, without_empty_columns
 from jsvd._operators.matrix import Table
 from jsvd._operators.operator import Operator, Rows
 from jsvd._options import (
@@ -166,6 +167,7 @@ def _checked_fit(
     settings = settings_for(X.shape, k, options)
     weights = checked_weights(weights, X.shape[0], computing_type(X.dtype))
     rows = Rows(weights, options.get("axis_name"))
+    X, settings, columns = without_empty_columns(X, settings)
     if center and is_large_numpy(X) and not is_traced(weights) and rows.axis_name is None:
         table, moments = _centre_on_host(X, weights)
     else:
@@ -178,7 +180,15 @@ def _checked_fit(
     run = functools.partial(_fit, center=bool(center), whiten=whiten, dtype=result_type(X.dtype))
     state, Z = decompose(run, layout, table, rows, settings, moments)
     raise_on_failure(state.singular_values, state.info)
-    return state, Z
+    return _with_all_features(state, columns), Z
+
+
+def _with_all_features(state: SVDState, columns: Columns) -> SVDState:
+    def restored(tree: Any, *names: str) -> Any:
+        return dataclasses.replace(tree, **{f: columns.restore(getattr(tree, f)) for f in names})
+
+    history = restored(state.history, "column_mean", "mean_error", "spare_components")
+    return restored(state.replace(history=history), "components", "mean")
 
 
 def _centre_on_host(X: np.ndarray, weights: Any) -> tuple[Table, Moments]:

@@ -14,7 +14,7 @@ from jsvd._derivative.core import Sampled, diagonalise, map_core, sample
 from jsvd._derivative.subspaces import subspaces
 from jsvd._failure import raise_on_failure
 from jsvd._mesh import on_mesh
-from jsvd._operators.convert import as_input, require_entries
+from jsvd._operators.convert import as_input, as_matrix, require_entries
 from jsvd._operators.dense import result_type
 from jsvd._operators.matrix import Matrix
 from jsvd._operators.operator import Operator, Rows
@@ -37,7 +37,8 @@ def low_rank(X: Any, k: int, **options: Unpack[Options]) -> Array:
         1.0
     """
     require_entries(X := as_input(X))
-    matrix, rows, settings = checked_problem(X, k, options)
+    rows, settings = checked_problem(X, k, options)
+    matrix = as_matrix(X)
     run = functools.partial(_low_rank, dtype=result_type(X.dtype))
     Y, s, info = decompose(run, lambda: (P(*matrix.spec), P(), P()), matrix, rows, settings)
     raise_on_failure(s, info)
@@ -66,7 +67,8 @@ def spectral_map(f: Callable[[Array], Array], X: Any, k: int, **options: Unpack[
     if not callable(f):
         raise TypeError(f"f must be a function, got {type(f).__name__}: spectral_map(f, X, k).")
     require_entries(X := as_input(X))
-    matrix, rows, settings = checked_problem(X, k, options)
+    rows, settings = checked_problem(X, k, options)
+    matrix = as_matrix(X)
 
     def layout() -> tuple[P, ...]:
         along, across = matrix.spec

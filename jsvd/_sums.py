@@ -12,8 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsvd._batching import with_rule
 from jsvd._tangents import tangent_of
 
+#: The entries that stay in cache between products.
+CACHE = 2**23
 #: The longest sum that one product may hold, down a column and along a row of its operand.
 _LONGEST_PLAIN = (2**17, 2**14)
 #: XLA sums term by term, without blocking, when an operand is narrower than this.
@@ -120,12 +123,20 @@ def _contract(A: Array, B: Array, axis: int) -> Array:
 
 
 def transposed_dot(A: Array, B: Array) -> Array:
-    """Return `A.T @ B`, as one plain product."""
-    if B.shape[1] > _WIDEST_ON_LEFT or A.shape[1] <= B.shape[1]:
-        return _contract(A, B, 0)
-    # With a narrow operand on the left, XLA's CPU kernel reads the wide one in place, up to four
-    # times faster. The barrier keeps the compiler from swapping them back.
-    return lax.optimization_barrier(dot(B.T, A)).T
+    """Return `A.T @ B`, as one plain product, in the form that XLA's CPU kernels run fastest."""
+    # With the narrow operand on the left, they read the wide one in place, up to four times
+    # faster. The barrier keeps the compiler from swapping them back.
+    if A.shape[1] > B.shape[1] and (B.shape[1] <= _WIDEST_ON_LEFT or A.size <= CACHE):
+        return lax.optimization_barrier(dot(_transpose(B), A)).T
+    return dot(_transpose(A), B)
+
+
+def _copied_transposes(size: int, axes: object, A: Array) -> Array:
+    # XLA folds a transpose into the product, which is fast for one product but slow for a batch.
+    return lax.optimization_barrier(lax.optimization_barrier(A).mT)
+
+
+_transpose = with_rule(lambda A: A.T, _copied_transposes)
 
 
 def _widened(A: Array, axis: int) -> Array:

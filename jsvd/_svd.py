@@ -12,6 +12,7 @@ from jsvd._derivative.subspaces import subspaces
 from jsvd._failure import raise_on_failure
 from jsvd._linalg import divide
 from jsvd._operators.convert import as_input, as_matrix, check_shape
+from jsvd._operators.host import Columns, without_empty_columns
 from jsvd._operators.matrix import Matrix
 from jsvd._operators.operator import Operator, Rows
 from jsvd._options import Options, Settings, settings_for
@@ -47,7 +48,7 @@ def svd(X: Any, k: int, **options: Unpack[Options]) -> SVDResult:
         >>> U.shape, s.round(), Vt.shape
         ((3, 1), Array([4.], dtype=float32), (1, 2))
     """
-    matrix, rows, settings = checked_problem(as_input(X), k, options)
+    matrix, rows, settings, columns = _compact_problem(X, k, options)
 
     def layout() -> Any:
         along, across = matrix.spec
@@ -55,7 +56,7 @@ def svd(X: Any, k: int, **options: Unpack[Options]) -> SVDResult:
 
     result = decompose(_svd, layout, matrix, rows, settings)
     raise_on_failure(result.s, result.info)
-    return result
+    return SVDResult(result.U, result.s, columns.restore(result.Vt), result.info)
 
 
 def svdvals(X: Any, k: int, **options: Unpack[Options]) -> Array:
@@ -67,16 +68,21 @@ def svdvals(X: Any, k: int, **options: Unpack[Options]) -> Array:
         >>> jsvd.svdvals(jnp.diag(jnp.array([1.0, 5.0, 3.0])), 2).round()
         Array([5., 3.], dtype=float32)
     """
-    s, info = decompose(_svdvals, P, *checked_problem(as_input(X), k, options))
+    s, info = decompose(_svdvals, P, *_compact_problem(X, k, options)[:3])
     raise_on_failure(s, info)
     return s
 
 
-def checked_problem(X: Any, k: int, options: Options) -> tuple[Matrix, Rows, Settings]:
-    """Check the arguments of an unweighted decomposition, then convert `X`."""
+def checked_problem(X: Any, k: int, options: Options) -> tuple[Rows, Settings]:
+    """Check the arguments of an unweighted decomposition."""
     check_shape(X.shape)
-    settings = settings_for(X.shape, k, options)
-    return as_matrix(X), Rows(None, options.get("axis_name")), settings
+    return Rows(None, options.get("axis_name")), settings_for(X.shape, k, options)
+
+
+def _compact_problem(X: Any, k: int, options: Options) -> tuple[Matrix, Rows, Settings, Columns]:
+    rows, settings = checked_problem(X := as_input(X), k, options)
+    X, settings, columns = without_empty_columns(X, settings)
+    return as_matrix(X), rows, settings, columns
 
 
 def triplets(op: Operator, settings: Settings) -> SVDResult:

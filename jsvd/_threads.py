@@ -38,7 +38,9 @@ def serial_lapack() -> Iterator[None]:
     global _running
     with _lock:
         if not _running:
-            _restore.enter_context(_libraries().limit(limits=1))
+            for library in _libraries():
+                _restore.callback(library.set_num_threads, library.num_threads)
+                library.set_num_threads(1)
         _running += 1
     try:
         yield
@@ -54,4 +56,4 @@ def _libraries() -> Any:
     import scipy.linalg  # noqa: F401  (loads the library, so that the controller finds it)
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(internal_api="openblas")
+    return ThreadpoolController().select(internal_api="openblas").lib_controllers

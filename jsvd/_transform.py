@@ -22,7 +22,7 @@ from jsvd._operators.convert import (
     stage,
 )
 from jsvd._operators.dense import computing_type, result_type
-from jsvd._operators.formats import padded_from_scipy
+from jsvd._operators.host import multiply_once
 from jsvd._operators.matrix import Matrix
 from jsvd._options import check_flag, check_state
 from jsvd._pytree import is_traced
@@ -36,8 +36,8 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
 
     Args:
         state: A fitted state, with k components and n features.
-        X: Dense with shape (..., n), a single row too, or sparse with shape (m, n). SciPy
-            matrices of similar sizes share one compiled program.
+        X: Dense with shape (..., n), a single row too, or sparse with shape (m, n). A SciPy
+            matrix of a new size compiles nothing.
         whiten: Divide column j by `s_j / sqrt(n_samples)`, which gives centred training data
             unit variance. Where `s_j` is numerically zero the column is 0.
 
@@ -53,8 +53,12 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     require_entries(X)
     shape, dtype, subtract = X.shape[:-1], _output_type(state, X), True
     if is_scipy(X):
-        X = padded_from_scipy(X.reshape(-1, X.shape[-1]), both_ways=is_traced(state))
-    elif is_sparse(X):
+        X = X.reshape(-1, X.shape[-1])
+        if not is_traced(state):
+            return jax.device_put(
+                _on_host(state, X, whiten, dtype).reshape(*shape, len(state.components))
+            )
+    if is_sparse(X):
         X = as_table(X)
     elif is_large_numpy(X) and not is_traced(state) and computing_type(X.dtype) == state.mean.dtype:
         # Centre in the one copy that takes X to the device.
@@ -69,10 +73,20 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     run = functools.partial(_transform, subtract=subtract, whiten=whiten, dtype=dtype)
     Z, finite = on_mesh(run, layout, state, X)
     _raise_unless(finite, "X", state)
-    if Z.shape[:-1] != shape:  # Drop the padding; on the host, a new size compiles nothing.
-        Z = (Z if is_traced(Z) else np.asarray(Z))[: np.prod(shape, dtype=int)]
-        Z = jax.device_put(Z.reshape(*shape, len(state.components)))
-    return Z
+    return Z.reshape(*shape, len(state.components))
+
+
+def _on_host(state: SVDState, X: Any, whiten: bool, dtype: np.dtype[Any]) -> np.ndarray:
+    """Transform a SciPy matrix, with nothing to compile for a new size."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        Z = multiply_once(X, np.asarray(state.components), _promoted(state, X.dtype))
+        if whiten or np.asarray(state.mean).any():
+            with jax.ensure_compile_time_eval():
+                shift, factors = jax.device_get(_shift_and_whitening(state))
+            Z -= shift
+            Z *= factors if whiten else 1
+    _raise_unless(np.isfinite(Z).all(), "X", state)
+    return Z.astype(dtype, copy=False)
 
 
 def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array:
@@ -128,7 +142,7 @@ def _promoted(state: SVDState, dtype: Any) -> np.dtype[Any]:
     return computing_type(np.promote_types(computing_type(dtype), state.components.dtype))
 
 
-def _raise_unless(finite: Array, name: str, state: SVDState) -> None:
+def _raise_unless(finite: Array | np.bool_, name: str, state: SVDState) -> None:
     if not is_traced(finite) and not finite:
         usable = np.isfinite(np.asarray(state.components)).all()
         raise not_finite(name if usable else "state", state.components.dtype)
@@ -152,6 +166,12 @@ def _transform(
         ).reshape(*X.shape[:-1], V.shape[1])
     finite = jnp.isfinite(Z).all()
     return (whitened(state, Z) if whiten else Z).astype(dtype), finite
+
+
+@jax.jit
+def _shift_and_whitening(state: SVDState) -> tuple[Array, Array]:
+    shift = long_dot(state.mean[None], adjoint(state.components), 1)[0]
+    return shift, whitened(state, jnp.ones_like(state.singular_values))
 
 
 def whitened(state: SVDState, Z: Array) -> Array:

@@ -5,24 +5,33 @@ import pytest
 
 from jsvd._solvers import choose
 
-METHODS = ["direct", "eigh", "gram", "lanczos"]
+METHODS = ["direct", "eigh", "gram", "lanczos", "filtered"]
 # Part of jit's cache key, so that programs for different methods live side by side.
 _forced = jax.make_user_context()
 _choose = choose.choose
 
 
-def _choose_forced(op, k, sharp):
+def _choose_forced(op, settings, sharp, lanes):
+    plan = _choose(op, settings, sharp, lanes)
     if _forced.value is None:
-        return _choose(op, k, sharp)
-    if _forced.value == "direct":
+        return plan
+    return _plan(_forced.value, op, settings)._replace(tile=plan.tile if lanes < 3 else None)
+
+
+def _plan(method, op, settings):
+    n, k = op.shape[1], settings.k
+    if method == "direct":
         assert op.has_entries
         return choose.Plan(direct=True)
-    if _forced.value == "eigh":
+    if method == "eigh":
         return choose.Plan(explicit=True)
-    n = op.shape[1]
+    if method == "filtered":
+        width = choose.filter_width(n, k)
+        assert width is not None, "the matrix is too small for a filter"
+        return choose.Plan(width=width, fallback=choose.Plan(explicit=True))
     basis = choose.lanczos_basis(n, k, block=8, product=1e-3)
     assert basis is not None, "the matrix is too small for Lanczos"
-    if _forced.value == "gram":
+    if method == "gram":
         return choose.Plan(explicit=True, basis=basis)
     return choose.Plan(basis=basis, warm=choose.warm_basis(n, k, basis))
 

@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -42,6 +43,27 @@ def embedded(block, shape=SHAPE):
     """Pad a small matrix with zeros, so that the iterative methods can take it."""
     block = np.asarray(block, np.float32)
     return np.pad(block, [(0, a - b) for a, b in zip(shape, block.shape, strict=True)])
+
+
+def hard_matrices(shape, k):
+    """Return, by name, the kinds of matrix that break other solvers."""
+    (m, n), side = shape, min(shape)
+    graded = np.r_[np.logspace(0, -5, k), np.logspace(-5.1, -6, 40)]
+    return {
+        "decaying": decaying(shape),
+        "flat": gaussian(*shape),
+        "graded": planted(graded[:side], shape),
+        "offset": gaussian(*shape) + 1000,
+        "rank two": planted([2, 1], shape),
+        "constant": np.full(shape, 0.1, np.float32),
+        "zeros": np.zeros(shape, np.float32),
+        "identity": np.eye(*shape, dtype=np.float32),
+        "spike": planted(np.r_[1.001, np.ones(side - 1)], shape),
+        "one row": embedded(gaussian(1, n), shape),
+        "one column": embedded(gaussian(m, 1), shape),
+        "tiny": decaying(shape) * np.float32(1e-20),
+        "huge": decaying(shape) * np.float32(1e20),
+    }
 
 
 def random_sparse(shape=SHAPE, density=0.1, seed=0, dtype=np.float32):
@@ -137,6 +159,19 @@ def relative_error(actual, expected):
 def finite_difference(f, X, direction, step=1e-6):
     X, direction = exact(X), exact(direction)
     return (f(X + step * direction) - f(X - step * direction)) / (2 * step)
+
+
+def dense_gradient(X, C, k):
+    """Return the gradient of `sum(C * X_k)` by autodiff of the full SVD, in float64."""
+    with jax.enable_x64():
+        return np.asarray(_dense_gradient(exact(X), exact(C), k))
+
+
+@jax.jit(static_argnums=2)
+@jax.grad
+def _dense_gradient(X, C, k):
+    U, s, Vt = jnp.linalg.svd(X, full_matrices=False)
+    return jnp.sum(C * (U[:, :k] * s[:k] @ Vt[:k]))
 
 
 def largest_array(f, *args):

@@ -20,27 +20,14 @@ from oracles import (
     decaying,
     embedded,
     gaussian,
+    hard_matrices,
     planted,
     random_sparse,
     reference,
     using,
 )
 
-HARD = {
-    "decaying": decaying(),
-    "flat": gaussian(*SHAPE),
-    "graded": planted(np.r_[np.logspace(0, -5, K), np.logspace(-5.1, -6, 40)]),
-    "offset": gaussian(*SHAPE) + 1000,
-    "rank two": planted([2, 1]),
-    "constant": np.full(SHAPE, 0.1, np.float32),
-    "zeros": np.zeros(SHAPE, np.float32),
-    "identity": np.eye(*SHAPE, dtype=np.float32),
-    "spike": planted(np.r_[1.001, np.ones(89)]),
-    "one row": embedded(gaussian(1, 90)),
-    "one column": embedded(gaussian(120, 1)),
-    "tiny": decaying() * np.float32(1e-20),
-    "huge": decaying() * np.float32(1e20),
-}
+HARD = hard_matrices(SHAPE, K)
 _FULL = jsvd.sparse(scipy.sparse.csr_array(np.ones(SHAPE, np.float32)))
 _FREE = jax.jit(lambda X: jsvd.svd(jsvd.operator(lambda v: _times(X, v), X.shape), K))
 KINDS = {
@@ -58,7 +45,7 @@ def _times(X, v):
 @pytest.mark.parametrize("name", HARD)
 @pytest.mark.parametrize(
     ("kind", "method"),
-    [(kind, method) for kind in ("dense", "wide") for method in ("direct", "gram")]
+    [(kind, method) for kind in ("dense", "wide") for method in ("direct", "gram", "filtered")]
     + [(kind, method) for kind in KINDS for method in ("eigh", "lanczos")],
     indirect=["method"],
 )

@@ -14,6 +14,7 @@ from oracles import (
     SHAPE,
     K,
     decaying,
+    dense_gradient,
     embedded,
     exact,
     finite_difference,
@@ -46,19 +47,6 @@ def check_gradient(gradient, oracle, X, tolerance=1e-6):
     for line in gradient.conj() / size, *lines:
         expected = finite_difference(oracle, X, line, 1e-5 / np.linalg.norm(line))
         assert abs((gradient * line).sum().real - expected) <= tolerance * size * 3
-
-
-def dense_gradient(X, C, k):
-    """Return the gradient of `sum(C * X_k)` by autodiff of the full SVD, in float64."""
-    with jax.enable_x64():
-        return np.asarray(_dense_gradient(exact(X), exact(C), k))
-
-
-@jax.jit(static_argnums=2)
-@jax.grad
-def _dense_gradient(X, C, k):
-    U, s, Vt = jnp.linalg.svd(X, full_matrices=False)
-    return jnp.sum(C * (U[:, :k] * s[:k] @ Vt[:k]))
 
 
 @jax.jit(static_argnums=2)
@@ -337,10 +325,9 @@ def test_long_matrix():
 
 
 def test_method_may_change_under_differentiation(monkeypatch):
-    def by_purpose(op, k, sharp):
-        return choose.Plan(
-            explicit=True, basis=None if sharp else choose.lanczos_basis(91, k, 8, 0)
-        )
+    def by_purpose(op, settings, sharp, lanes):
+        basis = None if sharp else choose.lanczos_basis(91, K, 8, 0)
+        return choose.Plan(explicit=True, basis=basis)
 
     monkeypatch.setattr(choose, "choose", by_purpose)
     X, C = decaying((103, 91)), gaussian(103, 91)

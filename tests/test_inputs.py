@@ -1,5 +1,6 @@
 """Every kind of input, and the errors for bad ones."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +122,45 @@ def test_huge_shapes_stay_sparse(shape):
     check_svd(X.tocsr(), jsvd.svd(X, 3), values)
     program = jax.jit(lambda A: jsvd.fit(A, 3, center=True)).lower(jsvd.sparse(X)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * shape[0] * shape[1]
+
+
+def test_mostly_empty_columns():
+    narrow = random_sparse((60, 30), 0.3)
+    X = scipy.sparse.csr_array((narrow.data, 7 * narrow.indices + 2, narrow.indptr), (60, 300))
+    weights = np.arange(60) % 3
+    state, Z = jsvd.fit_transform(X, 3, center=True, weights=weights)
+    check_state(X, state, True, weights, Z, implicit=True)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, jsvd.empty_state(300, 3))
+    check_svd(X, jax.jit(lambda state: jsvd.svd(X, 3, init=state))(state))
+    check_svd(X, jsvd.svd(X, 50))  # past the rank
+
+
+def test_transform_of_scipy_rows():
+    X = random_sparse((3000, 400), 0.5)
+    X.data += 1
+    state = jsvd.fit(X[:40].toarray(), 16, center=True)
+    for rows in X, X[:1], X[7], X[:0], 0 * X[:2], X[:5].tocoo().astype(np.int8):
+        for whiten in False, True:
+            expected = jsvd.transform(state, rows.toarray(), whiten=whiten)
+            np.testing.assert_allclose(
+                jsvd.transform(state, rows, whiten=whiten), expected, atol=1e-4
+            )
+    for traced in (
+        jax.jit(lambda: jsvd.transform(state, X[7])),
+        lambda: jax.jit(lambda s: jsvd.transform(s, X[7]))(state),
+    ):
+        np.testing.assert_allclose(traced(), jsvd.transform(state, X[7]), atol=1e-4)
+    X.data[5] = np.inf
+    with pytest.raises(ValueError, match="NaN or Inf"):
+        jsvd.transform(state, X, whiten=True)
+
+
+def test_transform_of_a_long_scipy_row():
+    ones = np.ones((1, 2_000_000), np.float32)
+    state = jsvd.empty_state(ones.size, 1).replace(components=ones / np.float32(ones.size**0.5))
+    assert (
+        relative_error(jsvd.transform(state, scipy.sparse.csr_array(ones)), ones.size**0.5) < 1e-6
+    )
 
 
 def test_prepared_matrix():

@@ -20,7 +20,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import divide, finite_or_zero
+from jsvd._factorise import finite_or_zero
+from jsvd._linalg import divide
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 

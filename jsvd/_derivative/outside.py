@@ -48,7 +48,6 @@ def _solver(system: _Map, solution: Solution, tie: Array, max_steps: Array | Non
     """Return the inverse of `system`, whose column i is `(s_i^2 - X_r^H X_r) y_i`."""
     k = len(solution.residuals)
     s, spare, W = solution.s[:k], solution.s[k:, None], solution.V[:, k:]
-    assert solution.excess is not None
     excess, spare_excess = solution.excess[:k], solution.excess[k:, None]
     free = s - spare[0] > tie
 

@@ -52,21 +52,9 @@ class Subspaces(NamedTuple):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def subspaces(op: Operator, settings: Settings, sharp: bool = False) -> Subspaces:
     """Find the k leading singular subspaces of `op`; if `sharp`, well enough for the rule."""
-    solution, Z = solve(op, settings, sharp)
-    s, V, U = solution.s[: settings.k], solution.V[:, : settings.k], solution.U
-    assert U is not None
-    tie = tie_width(op, s)
-    excess = 0 * solution.s if solution.excess is None else solution.excess
-    solution = solution._replace(U=None, excess=excess)
-    result = Subspaces(U, jnp.diag(s).astype(op.dtype), V, Z, solution, tie)
-    return result if sharp else _without_spares(result)
-
-
-def _without_spares(result: Subspaces) -> Subspaces:
-    """Drop what only the rule needs. Its shape depends on the method, which `sharp` may change."""
-    solution, k = result.solution, len(result.M)
-    brief = solution._replace(s=solution.s[: k + 1], V=result.V[:, :0], excess=None)
-    return result._replace(solution=brief)
+    solution, U, Z = solve(op, settings, sharp)
+    s, V = solution.s[: settings.k], solution.V[:, : settings.k]
+    return Subspaces(U, jnp.diag(s).astype(op.dtype), V, Z, solution, tie_width(op, s))
 
 
 @functools.partial(subspaces.defjvp, symbolic_zeros=True)
@@ -92,7 +80,8 @@ def _subspaces_jvp(
         dV = solve_outside(op, M, V, right, solution, tie, settings.max_steps)
     dZ = E + transposable(op.matmat)(dV)
     dU = dot(dZ - dot(U, dM), _inverse(M, tie))
-    result = result if sharp else _without_spares(result)
+    if not sharp:
+        result = result._replace(solution=result.solution.trimmed(settings.k + 1))
     constant = zero_from_primal((result.solution, result.tie), symbolic_zeros=True)
     return result, Subspaces(dU, dM, dV, dZ, *constant)
 

@@ -18,7 +18,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jsvd._linalg import divide, finite_or_zero, norm, orthonormalise
+from jsvd._factorise import finite_or_zero
+from jsvd._linalg import divide, norm, orthonormalise
 from jsvd._mesh import explicit_spec, on_mesh, split_axes
 from jsvd._operators.dense import Dense, computing_type, result_type
 from jsvd._operators.operator import Operator, Rows

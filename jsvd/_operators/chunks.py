@@ -19,9 +19,11 @@ from jsvd._pytree import pytree, static
 
 #: Columns multiplied at a time. It bounds the temporary memory by the size of the matrix.
 PANEL = 16
-WIDEST_CHUNK = 16
+_WIDEST_CHUNK = 24
+#: Adding a chunk to its row costs as much as this many of its entries.
+_CHUNK_OVERHEAD = 4
 #: Rows with more entries are summed in two levels, to keep the rounding error small.
-_LONGEST_PLAIN = 8192
+LONGEST_PLAIN = 8192
 
 
 @pytree
@@ -95,9 +97,12 @@ def take(A: Array, index: Array) -> Array:
     return A.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def chunk_width(entries: int, rows: int) -> int:
-    """Choose a width near the mean length of a row, so that padding stays in proportion."""
-    return min(WIDEST_CHUNK, 1 << max(1, math.ceil(math.log2(entries / max(rows, 1) + 1))))
+def chunk_width(lengths: np.ndarray) -> int:
+    """Return the width that makes products cheapest, for rows of these lengths."""
+    distinct, counts = np.unique(lengths, return_counts=True)
+    widths = np.arange(2, _WIDEST_CHUNK + 1)
+    chunks = -(-distinct // widths[:, None]) @ counts
+    return int(widths[np.argmin(chunks * (widths + _CHUNK_OVERHEAD))])
 
 
 def chunk_count(indptr: np.ndarray, width: int) -> int:
@@ -132,7 +137,7 @@ def lay_out(values: Any, indices: Any, indptr: Any, width: int, count: int, long
         spread(indices, np.int32),
         row,
         n_rows,
-        longest > _LONGEST_PLAIN,
+        longest > LONGEST_PLAIN,
     )
 
 

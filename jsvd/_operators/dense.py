@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jsvd._linalg import abs2, finite_or_zero
+from jsvd._factorise import finite_or_zero
+from jsvd._linalg import abs2
 from jsvd._mesh import explicit_spec
 from jsvd._operators.matrix import Table
 from jsvd._pytree import pytree, static
-from jsvd._sums import inner, long_dot
+from jsvd._sums import CACHE, inner, long_dot
 
 
 def computing_type(dtype: DTypeLike, name: str = "X") -> np.dtype[Any]:
@@ -36,7 +37,7 @@ def result_type(dtype: DTypeLike) -> np.dtype[Any]:
 
 def dense_cost(m: int, n: int, width: int) -> float:
     """Estimate the seconds for one product each way: reading the matrix, then the arithmetic."""
-    return m * n * (3e-10 + 2.2e-11 * width)
+    return m * n * ((3.3e-10 if m * n > CACHE else 8e-11) + 2.4e-11 * width)
 
 
 @pytree

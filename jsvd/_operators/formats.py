@@ -1,5 +1,6 @@
 """From SciPy's and JAX's sparse formats to the chunked layout."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -7,32 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._operators.chunks import WIDEST_CHUNK, Chunks, chunk_count, chunk_width, lay_out
+from jsvd._operators.chunks import Chunks, chunk_count, chunk_width, lay_out
 from jsvd._operators.dense import computing_type
 from jsvd._operators.prepared import SparseMatrix, gather_values
 from jsvd._operators.sparse import Sparse
 from jsvd._pytree import is_traced
 
 _MOST_INDEXED = 2**31 - 2**10
+#: One width for all padded matrices, so that they share programs.
+_PADDED_WIDTH = 8
 
 
 def from_scipy(X: Any) -> Sparse:
     """Lay out a SciPy matrix for one call."""
-    X = canonical(X)
-    return Sparse(_chunks(X), _chunks(X.tocsc()))
+    return Sparse(*_both_layouts(canonical(X)))
 
 
-def padded_from_scipy(X: Any, both_ways: bool = True) -> Sparse:
+def padded_from_scipy(X: Any) -> Sparse:
     """Like `from_scipy`, with empty rows and chunks added so that similar sizes share a program."""
     X = canonical(X)
     m, n = X.shape
     indptr = np.pad(X.indptr, (0, padded_size(m) - m), mode="edge")
     X = type(X)((X.data, X.indices, indptr), shape=(len(indptr) - 1, n))
-    by_rows = _chunks(X, padded=True)
-    if both_ways:
-        return Sparse(by_rows, _chunks(X.tocsc(), padded=True))
-    nothing = by_rows.values[:0], by_rows.columns[:0], by_rows.row[:0]
-    return Sparse(by_rows, Chunks(*nothing, n, False))
+    return Sparse(*_both_layouts(X, padded=True))
 
 
 def padded_size(size: int, least: int = 64) -> int:
@@ -46,7 +44,7 @@ def prepare_scipy(X: Any) -> SparseMatrix:
     X = canonical(X)
     positions = np.arange(1, X.nnz + 1, dtype=np.int32)
     pattern = type(X)((positions, X.indices, X.indptr), shape=X.shape)
-    layouts = jax.device_put((_chunks(pattern), _chunks(pattern.tocsc())))
+    layouts = jax.device_put(_both_layouts(pattern))
     return SparseMatrix(jnp.array(X.data), *layouts)
 
 
@@ -105,14 +103,21 @@ def _check_size(shape: tuple[int, int], entries: int) -> None:
         )
 
 
-def _chunks(X: Any, padded: bool = False) -> Chunks:
+def _both_layouts(X: Any, padded: bool = False) -> tuple[Chunks, Chunks]:
+    with ThreadPoolExecutor(1) as pool:  # NumPy and SciPy release the interpreter's lock
+        by_rows = pool.submit(_chunks, X, padded)
+        by_columns = _chunks(X.tocsc(), padded)
+    return by_rows.result(), by_columns
+
+
+def _chunks(X: Any, padded: bool) -> Chunks:
     """Lay out the compressed axis of a CSR or CSC matrix."""
-    lines = len(X.indptr) - 1
-    width = WIDEST_CHUNK // 2 if padded else chunk_width(X.nnz, lines)
+    lines, lengths = len(X.indptr) - 1, np.diff(X.indptr)
+    width = _PADDED_WIDTH if padded else chunk_width(lengths)
     count = chunk_count(X.indptr, width)
     if padded:
         count = padded_size(count, least=max(256, 2 * lines if X.format == "csr" else 0))
-    longest = int(np.diff(X.indptr).max())
+    longest = int(lengths.max())
     return lay_out(X.data[: X.nnz], X.indices[: X.nnz], X.indptr, width, count, longest)
 
 
@@ -143,6 +148,6 @@ def _traced_chunks(major: Array, minor: Array, position: Array, lines: int, leng
     """Lay out entries sorted by `major`, in as many chunks as any such pattern could need."""
     entries = len(major)
     indptr = jnp.searchsorted(major, jnp.arange(lines + 1, dtype=major.dtype))
-    width = chunk_width(entries, lines)
+    width = chunk_width(np.arange(1, min(2 * entries // lines + 3, 100)))  # a spread about the mean
     count = entries // width + min(entries, lines)
     return lay_out(position, minor, indptr, width, count, min(entries, length))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsvd._batching import over_lanes
 from jsvd._linalg import project_out
 from jsvd._operators.chunks import by_panels
 from jsvd._operators.dense import Dense
@@ -20,7 +21,7 @@ from jsvd._sums import adjoint, dot, inner, long_dot, sum_over_slabs
 _T = TypeVar("_T")
 
 _GRAM_SLAB = 512
-_GRAM_STRIP = 128
+_GRAM_STRIP = 96
 
 
 class Normal(Protocol):
@@ -158,7 +159,7 @@ class Operator:
         if not self.has_entries:
             rest = jnp.eye(len(basis), dtype=self.dtype) - dot(basis, adjoint(basis))
             return project_out(basis, by_panels(self.gram, rest))
-        deflate = jnp.any(basis[:, 0] != 0)
+        deflate = over_lanes(jnp.any(basis[:, 0] != 0))
 
         def of_slab(*stored: Array) -> Array:
             Y = self._scaled(*stored)
@@ -204,10 +205,19 @@ def unit_scale(size: Array) -> Array:
     return lax.bitcast_convert_type(bits, size.dtype) + 0 * size
 
 
+def gram_cost(m: int, n: int) -> float:
+    """Estimate the seconds that `gram_matrix` takes on a dense matrix."""
+    return m * n * (5e-10 + 6.5e-12 * n * (1 + 1 / _strips(n)))
+
+
+def _strips(n: int) -> int:
+    return min(4, max(1, n // _GRAM_STRIP))
+
+
 def _upper_gram(Y: Array) -> Array:
     """Return a matrix whose upper triangle is that of `Y^H Y`. XLA has no symmetric product."""
     n = Y.shape[1]
-    edges = np.linspace(0, n, min(4, max(1, n // _GRAM_STRIP)) + 1).astype(int).tolist()
+    edges = np.linspace(0, n, _strips(n) + 1).astype(int).tolist()
     return jnp.concatenate(
         [
             jnp.pad(long_dot(Y[:, a:b].conj(), Y[:, a:], 0), ((0, 0), (a, 0)))

@@ -1,18 +1,18 @@
 """Solvers for the leading singular triplets of an operator. They are never differentiated."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jsvd._batching import lane_by_lane
-from jsvd._linalg import divide, finite_or_zero, orthonormalise
+from jsvd._batching import in_tiles, over_lanes, told_lanes
+from jsvd._factorise import finite_or_zero
+from jsvd._linalg import divide, orthonormalise
 from jsvd._operators.operator import Normal, Operator
 from jsvd._options import Settings
 from jsvd._random import fold, seed_of
 from jsvd._solvers import choose
+from jsvd._solvers.choose import Plan
 from jsvd._solvers.direct import direct
 from jsvd._solvers.refine import refine
 from jsvd._solvers.ritz import Goal
@@ -21,11 +21,22 @@ from jsvd._solvers.solution import Solution
 from jsvd._tolerances import tolerances
 
 
-def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Array]:
-    """Return the solution, with its left vectors, and `X V`. On failure they are NaN."""
-    run = functools.partial(_solve, sharp=sharp)
-    # A loop over lanes would cut them off from a sum over a `vmap` axis.
-    return (lane_by_lane(run) if op.rows.axis_name is None else run)(op, settings)
+def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Array, Array]:
+    """Return the solution, its left vectors, and `X V`. On failure they are NaN.
+
+    Unless `sharp`, the solution has one spare value at most, whatever the method.
+    """
+    # A batch may take another method, but must give results of the same shape.
+    count = choose.choose(op, settings, sharp, 1).count(op.shape[1]) if sharp else settings.k + 1
+
+    def run(lanes: int, op: Operator, settings: Settings) -> tuple[Solution, Array, Array]:
+        plan = choose.choose(op, settings, sharp, lanes)
+        return in_tiles(functools.partial(_solve, plan=plan, sharp=sharp, count=count), plan.tile)(
+            op, settings
+        )
+
+    result: tuple[Solution, Array, Array] = told_lanes(run)(op, settings)
+    return result
 
 
 def tie_width(op: Operator, s: Array) -> Array:
@@ -47,38 +58,50 @@ def fail_loudly(solution: Solution, scale: Array, settings: Settings) -> Solutio
     return solution._replace(
         s=solution.s * poison,
         V=solution.V * poison,
-        U=None if solution.U is None else solution.U * poison,
         steps=solution.steps * valid,
         converged=solution.converged & valid,
     )
 
 
-def _solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Array]:
-    k, seed = settings.k, seed_of(settings.key)
-    plan = choose.choose(op, k, sharp)
-    if plan.direct:
-        solution = direct(op, k)
-    else:
-        goal = goal_of(op, op.scale, settings, sharp)
-        guess = _warm_vectors(settings, op.dtype)
-        if guess is not None and op.flipped:
-            guess = op.rmatmat(guess)
-        solution = in_rounds(op, goal, plan, seed, settings.max_steps, guess)
+def _solve(
+    op: Operator, settings: Settings, plan: Plan, sharp: bool, count: int
+) -> tuple[Solution, Array, Array]:
+    k, solution = settings.k, _search(op, settings, plan, sharp).trimmed(count)
     if sharp and tolerances(op.dtype).eps > tolerances(float).eps:
         solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])
-    if solution.U is None:
-        solution = solution._replace(U=_left_vectors(op, Z, solution.s[:k], seed))
-    return solution, Z
+    return solution, _left_vectors(op, Z, solution.s[:k], seed_of(settings.key)), Z
 
 
-def _warm_vectors(settings: Settings, dtype: np.dtype[Any]) -> Array | None:
-    """Return the warm start, if any, as k right vectors."""
+def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
+    """Follow `plan`, and its fallback where it gives up."""
+    if plan.direct:
+        return direct(op, settings.k)
+    goal, seed = goal_of(op, op.scale, settings, sharp), seed_of(settings.key)
+    solution = in_rounds(op, goal, plan, seed, settings.max_steps, _warm_vectors(op, settings))
+    if (fallback := plan.fallback) is None:
+        return solution
+    count = min(len(solution.s), fallback.count(op.shape[1]))
+    solution = solution.trimmed(count)
+
+    def mend(op: Operator, settings: Settings, solution: Solution) -> Solution:
+        again = lambda: _search(op, settings, fallback, sharp).trimmed(count)  # noqa: E731
+        return lax.cond(solution.converged, lambda: solution, again)
+
+    gave_up = over_lanes(~solution.converged & jnp.isfinite(op.scale))
+    return lax.cond(
+        gave_up, lambda: in_tiles(mend, fallback.tile)(op, settings, solution), lambda: solution
+    )
+
+
+def _warm_vectors(op: Operator, settings: Settings) -> Array | None:
+    """Return the warm start, if any, as k right vectors of `op`."""
     if settings.init is None:
         return None
-    V = finite_or_zero(settings.init.conj().T).astype(dtype)[:, : settings.k]
-    return jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))
+    V = finite_or_zero(settings.init.conj().T).astype(op.dtype)[:, : settings.k]
+    V = jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))
+    return op.rmatmat(V) if op.flipped else V
 
 
 def _left_vectors(op: Operator, Z: Array, s: Array, seed: Array) -> Array:

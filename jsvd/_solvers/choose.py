@@ -6,9 +6,14 @@ The estimates are seconds on two CPU cores. Only their ratios matter.
 import math
 from typing import NamedTuple
 
+import jax
+
+from jsvd._factorise import MANY_LANES, TINY_EIGH, TINY_SVD
 from jsvd._operators.dense import Dense, dense_cost
-from jsvd._operators.operator import Operator
+from jsvd._operators.operator import Operator, gram_cost
+from jsvd._options import Settings
 from jsvd._solvers.lanczos import Basis
+from jsvd._sums import CACHE
 
 #: A full SVD serves up to this many entries, where loops cost more than arithmetic.
 _MOST_DIRECT = 4096
@@ -19,47 +24,110 @@ _MOST_WIDE_TURNS = 8
 _FEWEST_TURNS = 4
 #: The largest order that OpenBLAS diagonalises on one thread.
 _SERIAL_EIGH = 63
-#: The entries that stay in cache between products.
-_CACHE = 2**23
+#: Up to this order a full `eigh` is the fallback: it is seldom run, and quick to compile.
+_LARGEST_FALLBACK_EIGH = 256
 
 
 class Plan(NamedTuple):
-    """How to solve: directly, or in rounds of Lanczos (given a `basis`) or of a full `eigh`."""
+    """How to solve: directly, or in rounds of Lanczos, of filtered iteration, or of `eigh`."""
 
     direct: bool = False
     explicit: bool = False  # form the Gram matrix
-    basis: Basis | None = None
+    basis: Basis | None = None  # for Lanczos
     warm: Basis | None = None  # for a first round from a warm start
+    width: int | None = None  # of the block, for filtered iteration
+    fallback: "Plan | None" = None  # for where that gives up
+    tile: int | None = 1  # how many lanes of a `vmap` to solve at once, or None for all
+
+    def count(self, n: int) -> int:
+        """Return how many vectors the method finds, in a space of dimension `n`."""
+        return self.width or (self.basis.keep if self.basis else n)
 
 
-def choose(op: Operator, k: int, sharp: bool) -> Plan:
-    """Return the cheapest plan; `sharp` adds the cost of the derivative's linear solve."""
+def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
+    """Return the cheapest plan for one of `lanes` matrices that are solved under a `vmap`.
+
+    `sharp` adds the cost of the derivative's linear solve. It also asks for no fewer spare vectors
+    than the plan for one lane gives.
+    """
+    costs = _alone(op, settings.k, sharp)
+    if lanes > 1 and op.has_entries:
+        costs |= _together(op, settings, sharp, lanes, min(costs, key=costs.__getitem__))
+    plan = min(costs, key=costs.__getitem__)
+    # A loop over lanes would starve an accelerator, and cut them off from a sum over a `vmap` axis.
+    if jax.default_backend() == "cpu" and op.rows.axis_name is None:
+        return plan
+    return plan._replace(tile=None, fallback=plan.fallback and plan.fallback._replace(tile=None))
+
+
+def _alone(op: Operator, k: int, sharp: bool) -> dict[Plan, float]:
+    """Return the plans for one matrix, with their costs."""
     m, n = op.shape
     whole = op.has_entries and not op.split[0] and op.rows.axis_name is None
     if whole and max(m, n) * n <= _MOST_DIRECT:
-        return Plan(direct=True)
+        return {Plan(direct=True): 1e-5 + 1e-9 * m * n**2 + 7e-8 * n**2}
 
-    product = op.matrix.cost
-    # Wider blocks need more columns in all. They pay where reading a large operand dominates.
-    block = 16 if k > 64 or (k > 16 and isinstance(op.matrix, Dense) and m * n > _CACHE) else 8
+    product, block = op.matrix.cost, _block(op, k)
     basis = lanczos_basis(n, k, block, product(block))
+    full_eigh = {Plan(explicit=True): 3e-5 + gram_cost(m, n) + _eigh_cost(n)}
     if basis is None:
-        return Plan(explicit=True)
+        return full_eigh
 
     solve = 20 * product(k) if sharp else 0
-    costs = {
-        Plan(basis=basis, warm=warm_basis(n, k, basis)): _lanczos_cost(n, k, basis, product(block))
-        + solve
-    }
-    # The Gram matrix may take the place of one copy of X, but no more.
-    if op.has_entries and n <= m:
-        forming = m * n * (3e-10 + 9e-12 * n)
-        costs[Plan(explicit=True)] = forming + _eigh_cost(n)
-        small_product = dense_cost(n, n, 8) / 3
+    lanczos = Plan(basis=basis, warm=warm_basis(n, k, basis))
+    costs = {lanczos: _lanczos_cost(n, k, basis, product(block)) + solve}
+    if _has_room_for_gram(op):
+        costs |= full_eigh
+        small_product = dense_cost(n, n, 8) / 2
         if small := lanczos_basis(n, k, 8, small_product):
             searching = _lanczos_cost(n, k, small, small_product)
-            costs[Plan(explicit=True, basis=small)] = forming + searching + solve
-    return min(costs, key=costs.__getitem__)
+            costs[Plan(explicit=True, basis=small)] = gram_cost(m, n) + searching + solve
+    return costs
+
+
+def _together(
+    op: Operator, settings: Settings, sharp: bool, lanes: int, alone: Plan
+) -> dict[Plan, float]:
+    """Return the plans whose every operation works on many lanes, with their costs for one."""
+    (m, n), width = op.shape, filter_width(op.shape[1], settings.k)
+    across = lanes >= MANY_LANES and op.dtype.kind == "f"
+    if alone.direct and across and max(m, n) <= TINY_SVD:
+        return {Plan(direct=True, tile=CACHE // (4 * n * (m + n))): 0}
+
+    def tile(columns: int) -> int:
+        return max(1, CACHE // 4 // (m * n + 8 * (m + n) * columns))
+
+    def eigh(order: int) -> float:
+        return 4e-9 * order**3 if across and order <= TINY_EIGH else _eigh_cost(order)
+
+    costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
+    forming = gram_cost(m, n) + 3e-9 * m * n
+    if gram:
+        costs[Plan(explicit=True, tile=tile(n))] = start + forming + eigh(n) + 2e-8 * n**2
+    # Filters have no use for a warm start, nor an estimate to give when steps run out.
+    plain = settings.init is None and settings.max_steps is None
+    if plain and width and not (sharp and width < alone.count(n)):
+        cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
+        plan = Plan(width=width, fallback=Plan(explicit=True) if cheap else alone, tile=tile(width))
+        shared = start + 1.3 * eigh(width) + (20 * op.matrix.cost(settings.k) if sharp else 0)
+        costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
+        if gram:
+            searching = 4 * dense_cost(n, n, width) + 6e-8 * n * width
+            costs[plan._replace(explicit=True)] = shared + forming + searching
+    return costs
+
+
+def _block(op: Operator, k: int) -> int:
+    """Wider blocks need more columns in all. They pay where reading a large operand dominates."""
+    entries = math.prod(op.shape) if isinstance(op.matrix, Dense) else None
+    if k > 64 or (k > 16 and entries and entries > CACHE):
+        return 16
+    return 4 if k <= 2 and entries and entries <= CACHE // 8 else 8
+
+
+def _has_room_for_gram(op: Operator) -> bool:
+    """The Gram matrix may take the place of one copy of X, but no more."""
+    return op.has_entries and op.shape[1] <= op.shape[0]
 
 
 def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
@@ -69,6 +137,12 @@ def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
     if size + block > n or (dense and n <= _WIDEST_STREAMED_GRAM):
         return Plan(explicit=True)
     return Plan(basis=Basis(block, 2 * block, size, stride=1, least=3))
+
+
+def filter_width(n: int, k: int) -> int | None:
+    """Size the block of filtered iteration; None if it would be most of the space."""
+    width = 8 * math.ceil(k / 4)
+    return width if 2 * width <= n else None
 
 
 def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
@@ -111,4 +185,4 @@ def _turn_cost(n: int, block: int, size: int) -> float:
 
 
 def _eigh_cost(n: int) -> float:
-    return 2e-5 + 6e-8 * n**2 + 1.5e-11 * n**3
+    return 2e-6 + 6e-8 * n**2 + 1.5e-11 * n**3

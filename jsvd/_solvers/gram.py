@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import eigh_descending, norm, project_out
+from jsvd._factorise import eigh_descending
+from jsvd._linalg import norm, project_out
 from jsvd._operators.operator import Normal
 from jsvd._solvers.ritz import Ritz
 from jsvd._sums import adjoint, dot
@@ -53,6 +54,6 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     # The shift lifts the locked directions above the spectrum, so that they come first.
     bound = norm(G)
     shift = jnp.where(bound > 0, 2 * bound, 1) * dot(locked, adjoint(locked))
-    values, vectors = eigh_descending(G + shift)
+    values, vectors = eigh_descending(G + shift, definite=True)
     ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

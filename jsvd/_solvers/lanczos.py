@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import abs2, eigh_descending, orthonormalise
+from jsvd._linalg import abs2, orthonormalise
 from jsvd._random import fold
-from jsvd._solvers.ritz import Goal, Ritz
+from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import adjoint, dot, inner, transposed_dot
 
 
@@ -74,7 +74,8 @@ def lanczos(
             lambda krylov: _turn(apply, krylov, seed),
             search.krylov,
         )
-        values, S = _rayleigh_ritz(krylov, ritz.locked, keep)
+        values, S = rayleigh_ritz(krylov.T[:size], ritz.locked, krylov.filled)
+        values, S = values[:keep], S[:, :keep]
         pairs = ritz.with_active(values, jnp.sqrt(abs2(_coupling(krylov, S)).sum(0)))
         return _Search(
             krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least)
@@ -109,20 +110,6 @@ def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Kry
     column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2, below])
     T = lax.dynamic_update_slice(T, column, (filled, filled))
     return _Krylov(Q, T, following, dot(block, adjoint(below)), filled + len(below), turns + 1)
-
-
-def _rayleigh_ritz(krylov: _Krylov, locked: Array, keep: int) -> tuple[Array, Array]:
-    """Diagonalise the active part of `T`. Locked columns stay in place and empty ones go last."""
-    size = krylov.T.shape[1]
-    index = jnp.arange(size)
-    is_locked, is_empty = index < locked, index >= krylov.filled
-    T = jnp.where(is_empty[:, None], 0, krylov.T[:size])
-    magnitude = jnp.abs(T)
-    bound = jnp.max(magnitude.sum(0) + magnitude.sum(1))
-    bound = jnp.where(bound > 0, 2 * bound, 1)
-    values, S = eigh_descending(T + jnp.diag(bound * is_locked - bound * is_empty))
-    S = jnp.where(is_locked | is_locked[:, None], jnp.eye(size, dtype=S.dtype), S)
-    return jnp.maximum(values[:keep], 0), S[:, :keep]
 
 
 def _coupling(krylov: _Krylov, S: Array) -> Array:

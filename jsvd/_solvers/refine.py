@@ -30,6 +30,5 @@ def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
     angles = (angles - adjoint(angles)) / 2
     return solution._replace(
         V=V.at[:, :q].add(dot(V[:, :q], angles + dot(angles, angles) / 2)),
-        U=None,
         excess=jnp.pad(jnp.diagonal(overlap).real, (0, len(s) - q)),
     )

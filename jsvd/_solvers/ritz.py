@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jsvd._factorise import eigh_descending
 from jsvd._pytree import pytree, static
 from jsvd._tolerances import tolerances
 
@@ -12,6 +13,8 @@ from jsvd._tolerances import tolerances
 _EIGENSOLVER_NOISE = 2
 #: The share of `tol` that such rounding may take in a solution that will be differentiated.
 _SHARP_NOISE = 0.1
+#: Values further apart than this separate within a few turns, however loose `tol` is.
+_WIDEST_CLUSTER = 3e-3
 
 
 class Ritz(NamedTuple):
@@ -48,12 +51,30 @@ class Ritz(NamedTuple):
         )
 
 
+def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple[Array, Array]:
+    """Diagonalise the active part of `T = Q^H X^H X Q`, which is zero in the locked columns.
+
+    Those stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
+    its lower triangle.
+    """
+    index = jnp.arange(len(T))
+    is_locked, is_empty = index < locked, index >= (len(T) if filled is None else filled)
+    T = jnp.where(is_empty[:, None], 0, T)
+    bound = jnp.abs(jnp.diagonal(T)).sum()
+    bound = jnp.where(bound > 0, 2 * bound, 1)
+    T = T + jnp.diag(bound * is_locked - bound * is_empty)
+    values, S = eigh_descending(T, definite=filled is None)
+    S = jnp.where(is_locked | is_locked[:, None], jnp.eye(len(T), dtype=S.dtype), S)
+    return jnp.maximum(values, 0), S
+
+
 class Verdict(NamedTuple):
     """How far a set of Ritz pairs is from the goal."""
 
     rank: Array  # (p,), each pair's place in descending order
     residuals: Array  # (p,), as singular triplets
     converged: Array  # (p,)
+    shortfall: Array  # (p,), the factor by which the residual must yet fall in this round, or 1
     settled: Array  # more steps in this round would not help
     unsure: Array  # even if all have converged, this round may have missed a value
     noise_limit: Array  # the rounding in `X^H X` that the k-th pair can bear
@@ -88,7 +109,8 @@ class Goal:
         # copies. Within such a cluster the error of a value is as large as its residual.
         tol, cluster = self.tol, jnp.zeros_like(active)
         if block is not None:
-            near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - tol - 10 * limits.residual))
+            spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
+            near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - spread))
             cluster = active & kept & (near.sum(1) >= block - min(2, block // 4))
             tol = jnp.where(cluster.any(), tol * (limits.value / limits.residual), tol)
 
@@ -116,10 +138,8 @@ class Goal:
         guard = index == ritz.locked + jnp.sum(active & kept)
         relies_on_locked = jnp.any(~active & (rank == k - 1))
         share = jnp.where(relies_on_locked, 0.3 / ritz.vectors.shape[1] ** 0.5, 0.1)
-        guarded = (
-            ritz.error <= jnp.maximum(share * (last - s), floor if self.sharp else aim) * level
-        )
-        unguarded = guard & ~guarded & (relies_on_locked | self.sharp)
+        margin = jnp.maximum(share * (last - s), floor if self.sharp else aim)
+        unguarded = guard & ~(ritz.error <= margin * level) & (relies_on_locked | self.sharp)
 
         waiting = jnp.where(
             dominant.any(), dominant & resolved & ~small, (active & kept & ~small) | unguarded
@@ -128,6 +148,7 @@ class Goal:
             rank=rank,
             residuals=jnp.maximum(ritz.error, ritz.noise) / level,
             converged=kept & small & resolved,
+            shortfall=jnp.where(waiting, ritz.error / (jnp.where(kept, aim, margin) * level), 1),
             settled=~waiting.any(),
             unsure=jnp.any(cluster & (s > last * (1 + limits.value) + floor)) | dominant.any(),
             noise_limit=bearable(last, last),

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jsvd._operators.operator import Normal
 from jsvd._random import fold, noise
 from jsvd._solvers.choose import Plan
+from jsvd._solvers.filtered import filtered
 from jsvd._solvers.gram import Gram, diagonalise
 from jsvd._solvers.lanczos import lanczos
 from jsvd._solvers.ritz import Goal, Ritz
@@ -50,18 +51,22 @@ def in_rounds(
         ritz, gram, round_seed = progress.ritz, progress.gram, fold(seed, progress.steps)
         if gram is not None:
             gram = gram.refreshed(op, ritz, k, progress.noise_limit)
-        if basis is None:
+        apply = op.gram if gram is None else lambda V: dot(gram.matrix, V)
+        # Under `vmap` a lane that is done still comes here, and must not hold up the others.
+        left = jnp.where(progress.done, 0, budget - progress.steps)
+        if plan.width is not None:
+            ritz, settled, steps = filtered(apply, ritz, goal, left > 0, round_seed)
+            steps = jnp.where(settled, steps, left)
+        elif basis is not None:
+            start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
+            ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
+        else:
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
-        else:
-            apply = op.gram if gram is None else lambda V: dot(gram.matrix, V)
-            start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
-            left = budget - progress.steps
-            ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block)
 
-    values = jnp.zeros(n if basis is None else basis.keep, goal.tol.dtype)
+    values = jnp.zeros(plan.count(n), goal.tol.dtype)
     vectors = jnp.zeros((len(values), n), op.dtype)
     ritz = Ritz(values, vectors, values + jnp.inf, values, jnp.int32(0))
     gram = Gram.unformed(op) if plan.explicit else None
@@ -79,6 +84,7 @@ def in_rounds(
         residuals=progress.residuals[order[:k]],
         steps=progress.steps,
         converged=progress.done,
+        excess=values,
     )
 
 

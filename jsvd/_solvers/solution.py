@@ -17,5 +17,8 @@ class Solution(NamedTuple):
     residuals: Array  # (k,)
     steps: Array
     converged: Array
-    U: Array | None = None  # (m, k), from a method that has them anyway
-    excess: Array | None = None  # (p,), the true squares minus the rounded `s**2`, once refined
+    excess: Array  # (p,), the true squares minus the rounded `s**2`, or zeros if not measured
+
+    def trimmed(self, count: int) -> "Solution":
+        """Keep at most `count` values and vectors."""
+        return self._replace(s=self.s[:count], V=self.V[:, :count], excess=self.excess[:count])
