@@ -3,8 +3,10 @@
 import copy
 import functools
 import operator
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,9 +31,16 @@ def run() -> None:
         with jax.enable_x64(dtype == "float64"):
             _report(_projections(dtype), f", {dtype}")
     _report(_others(), "")
+    print(f"\n`import jsvd` adds {ms(_import_time())} ms to `import jax`.")
+
+
+def _import_time() -> float:
+    """Time the import from cached bytecode, which `pip install` writes."""
     timer = "import time, jax; t = time.time(); import jsvd; print(time.time() - t)"
-    seconds = min(float(subprocess.check_output([sys.executable, "-c", timer])) for _ in range(3))
-    print(f"\n`import jsvd` adds {ms(seconds)} ms to `import jax`.")
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", timer]
+        return min(float(subprocess.check_output(command, env=env)) for _ in range(4))
 
 
 def _report(pairs: Iterator[Pair], suffix: str) -> None:

@@ -32,7 +32,7 @@ from jsvd._statistics import (
     column_squares,
     squared_spread,
 )
-from jsvd._sums import adjoint, long_dot, two_sum
+from jsvd._sums import add_compensated, adjoint, long_dot
 from jsvd._svd import phases, report
 
 _T = TypeVar("_T")
@@ -170,7 +170,4 @@ def _variances(tile: Tile, frame: _Frame, V: Array) -> tuple[Array, Array]:
     return column_squares(Z, op.rows), squared_spread(tile.table, op, mean, frame.center)
 
 
-@jax.jit
-def _add(sums: Any, term: Any) -> Any:
-    pairs = jax.tree.map(lambda total, error, x: two_sum(total, x + error), *sums, term)
-    return jax.tree.transpose(jax.tree.structure(term), None, pairs)
+_add = jax.jit(add_compensated)

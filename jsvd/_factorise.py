@@ -56,7 +56,7 @@ def inverse_cholesky(G: Array) -> Array:
 
     def one(G: Array) -> Array:
         L = lax.linalg.cholesky(G, symmetrize_input=False)
-        identity = jnp.eye(len(G), dtype=G.dtype)
+        identity = np.eye(len(G), dtype=G.dtype)
         return adjoint(lax.linalg.triangular_solve(L, identity, left_side=True, lower=True))
 
     return _batched(one, _eliminate if len(G) <= TINY_EIGH else None, G)

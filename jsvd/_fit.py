@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 from jsvd._failure import raise_on_failure
 from jsvd._mesh import state_layout
+from jsvd._operators.columns import Columns, without_empty_columns
 from jsvd._operators.convert import as_input, as_table, check_shape, is_large_numpy, stage
 from jsvd._operators.dense import Dense, computing_type, result_type
-from jsvd._operators.host import Columns, without_empty_columns
 from jsvd._operators.matrix import Table
 from jsvd._operators.operator import Operator, Rows
 from jsvd._options import (

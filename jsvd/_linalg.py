@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -36,6 +37,11 @@ def norm(x: Array, axis: int | None = None) -> Array:
     return safe_sqrt(abs2(divide(x, unit, unit > 0)).sum(axis)) * unit.squeeze(axis)
 
 
+def take(A: Array, index: Array) -> Array:
+    """Return `A[index]` for indices that are known to be in range."""
+    return A.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def project_out(basis: Array, W: Array) -> Array:
     """Remove from `W` its part in the span of `basis`, whose columns are orthonormal or zero."""
     return W - dot(basis, inner(basis, W))
@@ -55,7 +61,7 @@ def orthonormalise(
     a random direction wherever `W` has lost rank. A `rough` result may be off by about 1%.
     """
     eps, width, kind = tolerances(W.dtype).eps, W.shape[1], (W.shape, W.dtype)
-    identity = jnp.eye(width, dtype=W.dtype)
+    identity = np.eye(width, dtype=W.dtype)
 
     def one_pass(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         W, shifted, _, i = carry
@@ -64,7 +70,7 @@ def orthonormalise(
             overlap = dot(against, W.conj()).conj()
             W, removed = W - transposed_dot(against, overlap), abs2(overlap).sum(0)
         G = inner_product(W, W)
-        kept = jnp.diagonal(G).real
+        kept = jnp.sum(G.real, 0, where=identity != 0)
         unit = divide(1, jnp.sqrt(kept), kept > 0)
         C = inverse_cholesky(unit[:, None] * G * unit + shifted * (8 * width * eps) * identity)
         # The loss of orthogonality is about eps times this; it is NaN after a breakdown.

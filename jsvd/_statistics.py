@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._linalg import divide, norm, safe_sqrt
+from jsvd._linalg import abs2, divide, norm, safe_sqrt
 from jsvd._operators.dense import Dense
 from jsvd._operators.matrix import Matrix, Table
 from jsvd._operators.operator import Operator, Rows
@@ -113,8 +113,8 @@ def build_state(
     """Assemble a state. Components past the k-th become its spare ones."""
     count, scale = moments.count, variances.scale
     along, total = (divide(x, count, count != 0) for x in (variances.along, variances.total))
-    rounding = tolerances(s.dtype).rounding * norm(lax.stop_gradient(variances.subtracted) * scale)
-    varies = ~(total <= rounding**2)
+    rounding = lax.stop_gradient(variances.subtracted) * scale * tolerances(s.dtype).rounding
+    varies = ~(total <= abs2(rounding).sum())
     along, total = along * varies, total * varies
     ratio = divide(along, jnp.maximum(total, lax.stop_gradient(along.sum())), varies)
     poison = 1 + 0 * lax.stop_gradient(s[0])

@@ -7,6 +7,7 @@ therefore cut into slabs, and the slabs' results are added with compensation.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jax import Array, lax
 
 from jsvd._batching import with_rule
 from jsvd._tangents import tangent_of
+
+_T = TypeVar("_T")
 
 #: The entries that stay in cache between products.
 CACHE = 2**23
@@ -48,6 +51,12 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - part)) + (b - part)
 
 
+def add_compensated(sums: tuple[_T, _T], term: _T) -> tuple[_T, _T]:
+    """Add the pytree `term` to a total, which is paired with its rounding error."""
+    pairs = jax.tree.map(lambda total, error, x: two_sum(total, x + error), *sums, term)
+    return jax.tree.transpose(jax.tree.structure(term), None, pairs)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def long_dot(A: Array, B: Array, axis: int) -> Array:
     """Contract `axis` of `A` with the rows of `B`: `A.T @ B` for axis 0, `A @ B` for axis 1."""
@@ -74,9 +83,9 @@ def _long_dot_jvp(
 
 
 def sum_over_slabs(
-    f: Callable[..., Array], arrays: Sequence[Array], axes: Sequence[int], slab: int = _SLAB
-) -> Array:
-    """Add up `f(*pieces)` over matching pieces of `arrays`, each cut along its axis."""
+    f: Callable[..., _T], arrays: Sequence[Array], axes: Sequence[int], slab: int = _SLAB
+) -> _T:
+    """Add up the pytrees `f(*pieces)` over matching pieces of `arrays`, each cut along its axis."""
     length = arrays[0].shape[axes[0]]
     # A slice across a sharded axis would gather it, so each device loops over its own part.
     parts = math.gcd(length, jax.device_count())
@@ -86,19 +95,18 @@ def sum_over_slabs(
         A.reshape(*A.shape[:axis], parts, -1, *A.shape[axis + 1 :])
         for A, axis in zip(arrays, axes, strict=True)
     ]
-    return jax.vmap(lambda *part: _sum_part(f, part, axes, slab), tuple(axes))(*split).sum(0)
+    sums = jax.vmap(lambda *part: _sum_part(f, part, axes, slab), tuple(axes))(*split)
+    return jax.tree.map(lambda x: x.sum(0), sums)
 
 
-def _sum_part(
-    f: Callable[..., Array], arrays: Sequence[Array], axes: Sequence[int], slab: int
-) -> Array:
+def _sum_part(f: Callable[..., _T], arrays: Sequence[Array], axes: Sequence[int], slab: int) -> _T:
     length = arrays[0].shape[axes[0]]
     if length <= slab:
         return f(*arrays)
     count = -(-length // slab)
     slab = -(-length // count)
 
-    def term(i: Array | int) -> Array:
+    def term(i: Array | int) -> _T:
         # The last slab overlaps its neighbour; zeroing the overlap saves compiling `f` twice.
         start = jnp.minimum(i * slab, length - slab)
         fresh = start + jnp.arange(slab) >= i * slab
@@ -108,13 +116,12 @@ def _sum_part(
         )
         return f(jnp.where(jnp.expand_dims(fresh, 1 - axes[0]), first, 0), *others)
 
-    def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        total, error = sums
+    def add(i: Array, sums: tuple[_T, _T]) -> tuple[_T, _T]:
         if count <= _MOST_UNCOMPENSATED:
-            return total + term(i), error
-        return two_sum(total, term(i) + error)
+            return jax.tree.map(jnp.add, sums[0], term(i)), sums[1]
+        return add_compensated(sums, term(i))
 
-    zeros = jnp.zeros_like(term(0))
+    zeros = jax.tree.map(jnp.zeros_like, term(0))
     return lax.fori_loop(0, count, add, (zeros, zeros))[0]
 
 
@@ -132,11 +139,12 @@ def transposed_dot(A: Array, B: Array) -> Array:
 
 
 def _copied_transposes(size: int, axes: object, A: Array) -> Array:
-    # XLA folds a transpose into the product, which is fast for one product but slow for a batch.
     return lax.optimization_barrier(lax.optimization_barrier(A).mT)
 
 
-_transpose = with_rule(lambda A: A.T, _copied_transposes)
+# XLA folds a transpose into the product before it or after it. The first selects a kernel three
+# times slower, and so does the second under `vmap`. Barriers rule them out.
+_transpose = with_rule(lambda A: lax.optimization_barrier(A).T, _copied_transposes)
 
 
 def _widened(A: Array, axis: int) -> Array:

@@ -11,8 +11,8 @@ from jsvd._derivative.core import diagonalise, rotate
 from jsvd._derivative.subspaces import subspaces
 from jsvd._failure import raise_on_failure
 from jsvd._linalg import divide
+from jsvd._operators.columns import Columns, without_empty_columns
 from jsvd._operators.convert import as_input, as_matrix, check_shape
-from jsvd._operators.host import Columns, without_empty_columns
 from jsvd._operators.matrix import Matrix
 from jsvd._operators.operator import Operator, Rows
 from jsvd._options import Options, Settings, settings_for

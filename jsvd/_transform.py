@@ -15,14 +15,13 @@ from jsvd._mesh import explicit_spec, on_mesh
 from jsvd._operators.convert import (
     as_input,
     as_table,
-    is_large_numpy,
     is_scipy,
     is_sparse,
     require_entries,
     stage,
 )
 from jsvd._operators.dense import computing_type, result_type
-from jsvd._operators.host import multiply_once
+from jsvd._operators.host import dense_product, sparse_product
 from jsvd._operators.matrix import Matrix
 from jsvd._options import check_flag, check_state
 from jsvd._pytree import is_traced
@@ -51,42 +50,41 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     """
     X = _checked(state, X, "X", whiten)
     require_entries(X)
-    shape, dtype, subtract = X.shape[:-1], _output_type(state, X), True
+    shape, dtype = (*X.shape[:-1], len(state.components)), _output_type(state, X)
     if is_scipy(X):
         X = X.reshape(-1, X.shape[-1])
-        if not is_traced(state):
-            return jax.device_put(
-                _on_host(state, X, whiten, dtype).reshape(*shape, len(state.components))
-            )
+    on_host = is_scipy(X) or (isinstance(X, np.ndarray) and jax.default_backend() == "cpu")
+    if on_host and not is_traced(state) and jax.process_count() == 1:
+        return jax.device_put(_on_host(state, X, whiten).astype(dtype, copy=False).reshape(shape))
     if is_sparse(X):
         X = as_table(X)
-    elif is_large_numpy(X) and not is_traced(state) and computing_type(X.dtype) == state.mean.dtype:
-        # Centre in the one copy that takes X to the device.
-        mean = np.asarray(state.mean)
-        X, subtract = stage(X, minus=mean if mean.any() else None), False
     elif not isinstance(X, Array):
         X = stage(X)
 
     def layout() -> tuple[P, P]:
         return P(*explicit_spec(X)[:-1]) if isinstance(X, Array) else P(), P()
 
-    run = functools.partial(_transform, subtract=subtract, whiten=whiten, dtype=dtype)
+    run = functools.partial(_transform, whiten=whiten, dtype=dtype)
     Z, finite = on_mesh(run, layout, state, X)
     _raise_unless(finite, "X", state)
-    return Z.reshape(*shape, len(state.components))
+    return Z.reshape(shape)
 
 
-def _on_host(state: SVDState, X: Any, whiten: bool, dtype: np.dtype[Any]) -> np.ndarray:
-    """Transform a SciPy matrix, with nothing to compile for a new size."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        Z = multiply_once(X, np.asarray(state.components), _promoted(state, X.dtype))
-        if whiten or np.asarray(state.mean).any():
-            with jax.ensure_compile_time_eval():
-                shift, factors = jax.device_get(_shift_and_whitening(state))
-            Z -= shift
-            Z *= factors if whiten else 1
-    _raise_unless(np.isfinite(Z).all(), "X", state)
-    return Z.astype(dtype, copy=False)
+def _on_host(state: SVDState, X: Any, whiten: bool) -> np.ndarray:
+    """Transform a NumPy or SciPy matrix, with nothing to compile for a new size."""
+    components, mean = np.asarray(state.components), np.asarray(state.mean)
+    working = _promoted(state, X.dtype)
+    with jax.ensure_compile_time_eval():
+        if is_scipy(X):
+            Z = sparse_product(X, components, working)
+            if mean.any():
+                Z -= np.asarray(_projected_mean(state))
+        else:
+            Z = dense_product(X.reshape(-1, len(mean)), mean, components, working)
+        _raise_unless(np.isfinite(Z).all(), "X", state)
+        if whiten:
+            Z *= np.asarray(_whitening_factors(state))
+    return Z
 
 
 def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array:
@@ -148,10 +146,8 @@ def _raise_unless(finite: Array | np.bool_, name: str, state: SVDState) -> None:
         raise not_finite(name if usable else "state", state.components.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("subtract", "whiten", "dtype"))
-def _transform(
-    state: SVDState, X: Any, subtract: bool, whiten: bool, dtype: np.dtype[Any]
-) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnames=("whiten", "dtype"))
+def _transform(state: SVDState, X: Any, whiten: bool, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     working = _promoted(state, X.dtype)
     V = adjoint(state.components).astype(working)
     if isinstance(X, Matrix):
@@ -160,7 +156,7 @@ def _transform(
         flat = X.reshape(-1, X.shape[-1]).astype(working)
         # Subtracting copies X, which costs more than the product.
         Z = lax.cond(
-            subtract and state.history.centered | jnp.any(state.mean != 0),
+            state.history.centered | jnp.any(state.mean != 0),
             lambda: long_dot(flat - state.mean, V, 1),
             lambda: long_dot(flat, V, 1),
         ).reshape(*X.shape[:-1], V.shape[1])
@@ -169,9 +165,13 @@ def _transform(
 
 
 @jax.jit
-def _shift_and_whitening(state: SVDState) -> tuple[Array, Array]:
-    shift = long_dot(state.mean[None], adjoint(state.components), 1)[0]
-    return shift, whitened(state, jnp.ones_like(state.singular_values))
+def _projected_mean(state: SVDState) -> Array:
+    return long_dot(state.mean[None], adjoint(state.components), 1)[0]
+
+
+@jax.jit
+def _whitening_factors(state: SVDState) -> Array:
+    return whitened(state, jnp.ones_like(state.singular_values))
 
 
 def whitened(state: SVDState, Z: Array) -> Array:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsvd._linalg import take
 from jsvd._pytree import pytree, static
 
 #: Columns multiplied at a time. It bounds the temporary memory by the size of the matrix.
@@ -90,11 +91,6 @@ def by_panels(f: Callable[[Array], Array], V: Array) -> Array:
     out = jnp.zeros_like(like, shape=(len(like), width))
     result: Array = lax.fori_loop(0, -(-width // PANEL), fill, out)
     return result
-
-
-def take(A: Array, index: Array) -> Array:
-    """Return `A[index]` for indices that are known to be in range."""
-    return A.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def chunk_width(lengths: np.ndarray) -> int:

@@ -1,78 +1,75 @@
-"""Work on SciPy matrices that is better done before they reach the device."""
+"""One product with a NumPy or SciPy matrix, taken where the matrix lies.
 
-import dataclasses
+Copying it for XLA, or laying it out in chunks, would take longer than the product itself.
+"""
+
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jsvd._operators.chunks import LONGEST_PLAIN, aligned_empty
-from jsvd._operators.convert import is_scipy
 from jsvd._operators.formats import canonical
-from jsvd._options import Settings
+from jsvd._threads import serial_lapack
 
-#: Multiply-adds that repay the start of a thread.
-_WORK_PER_THREAD = 2**22
-
-
-class Columns(NamedTuple):
-    """The columns that were kept, of `n` in all; None stands for every one."""
-
-    kept: np.ndarray | None
-    n: int
-
-    def restore(self, x: Array) -> Array:
-        """Put zeros back in the last axis of `x`."""
-        return x if self.kept is None else _spread(x, self.kept, self.n)
+#: The entries of a block of rows: it stays in cache, and repays a thread.
+_BLOCK = 2**17
 
 
-def without_empty_columns(X: Any, settings: Settings) -> tuple[Any, Settings, Columns]:
-    """Drop the empty columns of a SciPy matrix, if most are: hashed features leave millions."""
-    m, n = X.shape
-    if not is_scipy(X):
-        return X, settings, Columns(None, n)
-    X, used = canonical(X), np.arange(n) < settings.k  # room for k vectors, whatever the rank
-    used[X.indices[: X.nnz]] = True
-    if 2 * len(kept := np.flatnonzero(used)) > n:
-        return X, settings, Columns(None, n)
-    place = np.empty(n, X.indices.dtype)
-    place[kept] = np.arange(len(kept))
-    X = type(X)((X.data[: X.nnz], place[X.indices[: X.nnz]], X.indptr), shape=(m, len(kept)))
-    if settings.init is not None:
-        settings = dataclasses.replace(settings, init=settings.init[:, kept])
-    return X, settings, Columns(kept, n)
+def dense_product(
+    X: np.ndarray, mean: np.ndarray, rows: np.ndarray, dtype: np.dtype[Any]
+) -> np.ndarray:
+    """Return `(X - mean) @ rows^H`."""
+    V, centred = rows.conj().T.astype(_summing_type(dtype, len(mean)), copy=False), mean.any()
+
+    def block(start: int, stop: int) -> np.ndarray:
+        Y = X[start:stop].astype(V.dtype, copy=False)
+        return (Y - mean if centred else Y) @ V
+
+    return _by_blocks(block, (len(X), len(rows)), dtype, X.size)
 
 
-@jax.jit(static_argnums=2)
-def _spread(x: Array, kept: Array, n: int) -> Array:
-    zeros = jnp.zeros_like(x, shape=(*x.shape[:-1], n))
-    return zeros.at[..., kept].set(x, indices_are_sorted=True, unique_indices=True)
-
-
-def multiply_once(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """Return `X @ rows^H`. For one product, SciPy is done before the chunks could be laid out."""
+def sparse_product(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Return `X @ rows^H`."""
     X = canonical(X)
     (m, n), indptr, indices, data = X.shape, X.indptr, X.indices[: X.nnz], X.data[: X.nnz]
     if X.nnz < n:  # a query reads few features, so gather only those
         rows, indices = rows[:, indices], np.arange(X.nnz, dtype=indices.dtype)
-    long_rows = np.diff(indptr).max(initial=0) > LONGEST_PLAIN
-    V = np.ascontiguousarray(rows.conj().T, np.promote_types(dtype, float) if long_rows else dtype)
-    product = aligned_empty((m, V.shape[1]), dtype)
+    V = np.ascontiguousarray(rows.conj().T, _summing_type(dtype, np.diff(indptr).max(initial=0)))
 
-    def fill(start: int, stop: int) -> None:
+    def block(start: int, stop: int) -> np.ndarray:
         entries = slice(indptr[start], indptr[stop])
         arrays = data[entries], indices[entries], indptr[start : stop + 1] - indptr[start]
-        product[start:stop] = type(X)(arrays, shape=(stop - start, len(V))) @ V
+        return type(X)(arrays, shape=(stop - start, len(V))) @ V
 
-    threads = min(os.cpu_count() or 1, X.nnz * V.shape[1] // _WORK_PER_THREAD)
-    if threads < 2:
-        fill(0, m)
+    return _by_blocks(block, (m, len(rows)), dtype, X.nnz)
+
+
+def _summing_type(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
+    return np.promote_types(dtype, float) if terms > LONGEST_PLAIN else dtype
+
+
+def _by_blocks(
+    block: Callable[[int, int], np.ndarray],
+    shape: tuple[int, int],
+    dtype: np.dtype[Any],
+    entries: int,
+) -> np.ndarray:
+    """Stack the blocks of rows `block(start, stop)` of a matrix that stores this many entries."""
+    m, result = shape[0], aligned_empty(shape, dtype)
+    step = max(64, _BLOCK * m // max(entries, 1))
+
+    def fill(starts: range) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):  # the caller reports what is not finite
+            for start in starts:
+                result[start : start + step] = block(start, min(start + step, m))
+
+    starts = range(0, m, step)
+    if (threads := min(len(starts), os.cpu_count() or 1)) < 2:
+        fill(starts)
     else:
-        edges = np.linspace(0, m, threads + 1).astype(int)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, edges[:-1], edges[1:]))
-    return product
+        with serial_lapack(), ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, (starts[i::threads] for i in range(threads))))
+    return result

@@ -16,11 +16,11 @@ from jsvd._operators.dense import Dense
 from jsvd._operators.matrix import Matrix
 from jsvd._pytree import pytree, static
 from jsvd._random import noise
-from jsvd._sums import adjoint, dot, inner, long_dot, sum_over_slabs
+from jsvd._sums import adjoint, dot, inner, sum_over_slabs
 
 _T = TypeVar("_T")
 
-_GRAM_SLAB = 512
+_GRAM_SLAB = 1024
 _GRAM_STRIP = 96
 
 
@@ -161,14 +161,22 @@ class Operator:
             return project_out(basis, by_panels(self.gram, rest))
         deflate = over_lanes(jnp.any(basis[:, 0] != 0))
 
-        def of_slab(*stored: Array) -> Array:
-            Y = self._scaled(*stored)
-            Y = lax.cond(deflate, lambda Y: Y - dot(dot(Y, basis), adjoint(basis)), lambda Y: Y, Y)
-            return _upper_gram(Y)
+        def of_slab(*stored: Array) -> list[Array]:
+            def plain() -> list[Array]:
+                return _strips(self._scaled(*stored))
+
+            def deflated() -> list[Array]:
+                Y = self._scaled(*stored)
+                return _strips(Y - dot(dot(Y, basis), adjoint(basis)))
+
+            # XLA has no symmetric product, so only the blocks on and above the diagonal are formed.
+            pairs = itertools.combinations_with_replacement(lax.cond(deflate, deflated, plain), 2)
+            return [inner(A, B) for A, B in pairs]
 
         stored = self._stored()
         axes = (int(self.flipped), 0)[: len(stored)]
-        upper = self.rows.across_devices(sum_over_slabs(of_slab, stored, axes, _GRAM_SLAB))
+        upper = _upper_triangle(sum_over_slabs(of_slab, stored, axes, _GRAM_SLAB), len(basis))
+        upper = self.rows.across_devices(upper)
         return jnp.triu(upper) + adjoint(jnp.triu(upper, 1))
 
     def _stored(self) -> tuple[Array, ...]:
@@ -183,7 +191,7 @@ class Operator:
 
 
 def magnitude(matrix: Matrix, rows: Rows) -> Array:
-    """Estimate the norm of the longest row; NaN unless every entry is finite.
+    """Estimate the norm of the longest row; infinite unless every entry is finite.
 
     One product with a vector that has no zeros gives both facts, for every kind of matrix.
     """
@@ -192,7 +200,7 @@ def magnitude(matrix: Matrix, rows: Rows) -> Array:
     sizes = jnp.abs(matrix.matmat(noise(0, (n, 1), matrix.dtype) * n**0.5))[:, 0]
     if rows.weights is not None:
         sizes = sizes * jnp.sqrt(rows.weights)
-    return rows.across_devices(sizes.max() + 0 * sizes.sum())
+    return rows.across_devices(jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max())
 
 
 def unit_scale(size: Array) -> Array:
@@ -207,20 +215,22 @@ def unit_scale(size: Array) -> Array:
 
 def gram_cost(m: int, n: int) -> float:
     """Estimate the seconds that `gram_matrix` takes on a dense matrix."""
-    return m * n * (5e-10 + 6.5e-12 * n * (1 + 1 / _strips(n)))
+    return m * n * (5e-10 + 6.5e-12 * n * (1 + 1 / _strip_count(n)))
 
 
-def _strips(n: int) -> int:
+def _strip_count(n: int) -> int:
     return min(4, max(1, n // _GRAM_STRIP))
 
 
-def _upper_gram(Y: Array) -> Array:
-    """Return a matrix whose upper triangle is that of `Y^H Y`. XLA has no symmetric product."""
+def _strips(Y: Array) -> list[Array]:
     n = Y.shape[1]
-    edges = np.linspace(0, n, _strips(n) + 1).astype(int).tolist()
-    return jnp.concatenate(
-        [
-            jnp.pad(long_dot(Y[:, a:b].conj(), Y[:, a:], 0), ((0, 0), (a, 0)))
-            for a, b in itertools.pairwise(edges)
-        ]
+    return jnp.split(Y, [n * i // _strip_count(n) // 8 * 8 for i in range(1, _strip_count(n))], 1)
+
+
+def _upper_triangle(blocks: list[Array], n: int) -> Array:
+    """Assemble the blocks of an (n, n) upper triangular matrix, which are listed by rows."""
+    source = iter(blocks)
+    rows = (
+        jnp.hstack([next(source) for _ in range(count)]) for count in range(_strip_count(n), 0, -1)
     )
+    return jnp.vstack([jnp.pad(row, ((0, 0), (n - row.shape[1], 0))) for row in rows])

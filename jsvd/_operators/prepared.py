@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jsvd._operators.chunks import Chunks, take
+from jsvd._linalg import take
+from jsvd._operators.chunks import Chunks
 from jsvd._operators.dense import computing_type
 from jsvd._operators.sparse import Sparse
 from jsvd._pytree import pytree

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._linalg import abs2
-from jsvd._operators.chunks import Chunks, take
+from jsvd._linalg import abs2, take
+from jsvd._operators.chunks import Chunks
 from jsvd._operators.matrix import Table
 from jsvd._pytree import pytree
 from jsvd._tangents import is_perturbed

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsvd._batching import over_lanes
 from jsvd._linalg import abs2, orthonormalise
 from jsvd._random import fold
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
@@ -32,7 +33,9 @@ class _Krylov(NamedTuple):
     block: Array  # (n, block), the next vectors of the basis
     known: Array  # (n, block), the part of `A @ block` that lies in the basis so far
     filled: Array
-    turns: Array
+    turns: (
+        Array  # from -1: the first only orthonormalises the start, which saves compiling that twice
+    )
 
 
 class _Search(NamedTuple):
@@ -62,7 +65,7 @@ def lanczos(
     turns_per_step = -(-goal.k // b)
 
     def in_budget(krylov: _Krylov) -> Array:
-        return krylov.turns // turns_per_step < max_steps
+        return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) < max_steps
 
     def can_grow(krylov: _Krylov) -> Array:
         return (krylov.filled + b <= size) & in_budget(krylov)
@@ -87,29 +90,31 @@ def lanczos(
 
     Q = jnp.pad(ritz.locked_vectors, ((0, size - keep), (0, 0)))
     ritz = ritz._replace(vectors=Q[:0])
-    block = orthonormalise(start, seed, against=Q)
     T = jnp.zeros((size + b, size), Q.dtype)
-    krylov = _Krylov(Q, T, block, jnp.zeros_like(block), ritz.locked, jnp.int32(0))
+    krylov = _Krylov(Q, T, jnp.zeros_like(start), start, ritz.locked, jnp.int32(-1))
     krylov, pairs, _, settled = lax.while_loop(
         lambda search: ~search.settled & in_budget(search.krylov),
         cycle,
         _Search(krylov, ritz, T[:size, :keep], jnp.bool_(False)),
     )
-    return pairs._replace(vectors=krylov.Q[:keep]), settled, -(-krylov.turns // turns_per_step)
+    steps = lax.div(krylov.turns + (turns_per_step - 1), jnp.int32(turns_per_step))
+    return pairs._replace(vectors=krylov.Q[:keep]), settled, jnp.maximum(steps, 0)
 
 
 def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Krylov:
     """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
     Q, T, block, known, filled, turns = krylov
     Q = lax.dynamic_update_slice_in_dim(Q, block.T, filled, 0)
-    W = apply(block) - known
+    started = turns >= 0
+    W = lax.cond(over_lanes(started), apply, lambda zeros: zeros, block) - known
     diagonal = inner(block, W)
     W = W - dot(block, diagonal)
     following = orthonormalise(W, fold(seed, turns), against=Q)
-    below = inner(following, W)
+    below = inner(following, W) * started
     column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2, below])
     T = lax.dynamic_update_slice(T, column, (filled, filled))
-    return _Krylov(Q, T, following, dot(block, adjoint(below)), filled + len(below), turns + 1)
+    filled = filled + len(below) * started
+    return _Krylov(Q, T, following, dot(block, adjoint(below)), filled, turns + 1)
 
 
 def _coupling(krylov: _Krylov, S: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jsvd._factorise import eigh_descending
@@ -32,7 +33,7 @@ class Ritz(NamedTuple):
     @property
     def active(self) -> Array:
         """Which pairs are not locked."""
-        return jnp.arange(len(self.values)) >= self.locked
+        return self.locked <= np.arange(len(self.values))
 
     @property
     def locked_vectors(self) -> Array:
@@ -57,14 +58,15 @@ def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple
     Those stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
     its lower triangle.
     """
-    index = jnp.arange(len(T))
-    is_locked, is_empty = index < locked, index >= (len(T) if filled is None else filled)
+    index = np.arange(len(T))
+    is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
+    identity = np.eye(len(T), dtype=bool)
     T = jnp.where(is_empty[:, None], 0, T)
-    bound = jnp.abs(jnp.diagonal(T)).sum()
+    bound = jnp.sum(jnp.abs(T), where=identity)
     bound = jnp.where(bound > 0, 2 * bound, 1)
-    T = T + jnp.diag(bound * is_locked - bound * is_empty)
+    T = T + identity * (bound * is_locked - bound * is_empty)
     values, S = eigh_descending(T, definite=filled is None)
-    S = jnp.where(is_locked | is_locked[:, None], jnp.eye(len(T), dtype=S.dtype), S)
+    S = jnp.where(is_locked | is_locked[:, None], identity, S)
     return jnp.maximum(values, 0), S
 
 
@@ -94,14 +96,15 @@ class Goal:
         """Compare `ritz` with the goal; `block` is the width of the Krylov block, if any."""
         k, limits = self.k, tolerances(ritz.values.dtype)
         s, active = jnp.sqrt(jnp.maximum(ritz.values, 0)), ritz.active
-        index = jnp.arange(len(s))
+        index = np.arange(len(s))
         rank = jnp.sum((s > s[:, None]) | ((s == s[:, None]) & (index < index[:, None])), 1)
         kept = rank < k
 
-        def at(place: int, x: Array = s) -> Array:
-            return jnp.sum(jnp.where(rank == place, x, 0))
-
-        s1, last, following = jnp.maximum(at(0), self.offset), at(k - 1), at(k)
+        places = rank == np.array([0, k - 1, k, k - 1])[:, None]
+        top, last, following, last_error = jnp.sum(
+            jnp.stack([s, s, s, ritz.error]), 1, where=places
+        )
+        s1 = jnp.maximum(top, self.offset)
         floor = jnp.maximum(limits.rounding * s1, jnp.finfo(s.dtype).tiny ** 0.5)
         level = jnp.maximum(s, floor)
 
@@ -129,7 +132,7 @@ class Goal:
 
         # Squaring costs a value its digits when far larger ones share its round. Those dominant
         # values are found first, alone. The bound on the k-th value errs high while it converges.
-        highest = jnp.sqrt(last**2 + at(k - 1, ritz.error))
+        highest = jnp.sqrt(last**2 + last_error)
         own_noise = _EIGENSOLVER_NOISE * limits.eps * ritz.values
         dominant = active & (own_noise > bearable(highest, highest))
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsvd._linalg import take
 from jsvd._operators.operator import Normal
 from jsvd._random import fold, noise
 from jsvd._solvers.choose import Plan
@@ -64,7 +65,7 @@ def in_rounds(
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
-        return _lock(progress, ritz, goal, settled, basis and basis.block)
+        return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
 
     values = jnp.zeros(plan.count(n), goal.tol.dtype)
     vectors = jnp.zeros((len(values), n), op.dtype)
@@ -74,14 +75,13 @@ def in_rounds(
     if guess is not None and plan.warm is not None:
         allowed = jnp.where(budget < _COLD_STEPS, budget, _WARM_STEPS) * jnp.any(guess != 0)
         ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
-        progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None)
+        progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None, budget)
 
     progress = lax.while_loop(lambda p: ~p.done & (p.steps < budget), one_round, progress)
-    order = jnp.argsort(-progress.ritz.values)
     return Solution(
-        s=jnp.sqrt(progress.ritz.values[order]),
-        V=progress.ritz.vectors[order].T,
-        residuals=progress.residuals[order[:k]],
+        s=jnp.sqrt(progress.ritz.values),
+        V=progress.ritz.vectors.T,
+        residuals=progress.residuals[:k],
         steps=progress.steps,
         converged=progress.done,
         excess=values,
@@ -89,18 +89,20 @@ def in_rounds(
 
 
 def _lock(
-    progress: _Progress, ritz: Ritz, goal: Goal, settled: Array, block: int | None
+    progress: _Progress, ritz: Ritz, goal: Goal, settled: Array, block: int | None, budget: Array
 ) -> _Progress:
-    """End a round: move the converged pairs to the front, and decide whether another is needed."""
+    """End a round: sort the pairs, with the converged ones first if another round can follow."""
     verdict = goal.judge(ritz, block)
-    order = jnp.argsort(verdict.rank + len(verdict.rank) * ~verdict.converged)
+    behind = ~verdict.converged & (progress.steps < budget)
+    order = jnp.argsort(verdict.rank + len(verdict.rank) * behind)
     locked = verdict.converged.sum(dtype=jnp.int32)
-    values, vectors, error, rounding = (x[order] for x in ritz[:4])
+    numbers = jnp.stack([ritz.values, ritz.error, ritz.noise, verdict.residuals], 1)
+    values, error, rounding, residuals = take(numbers, order).T
     # A Gram matrix may have been formed without a pair that is now unlocked, and must be again.
     unlocked = jnp.any(~ritz.active & ~verdict.converged)
     return progress._replace(
-        ritz=Ritz(values, vectors, error, rounding, locked),
-        residuals=verdict.residuals[order],
+        ritz=Ritz(values, take(ritz.vectors, order), error, rounding, locked),
+        residuals=residuals,
         noise_limit=jnp.where(unlocked, -1, verdict.noise_limit),
         done=settled & (locked == goal.k) & ~verdict.unsure,
     )
