@@ -63,6 +63,15 @@ def words(m: int, n: int, per_row: int) -> scipy.sparse.csr_array:
     return scipy.sparse.vstack(blocks, "csr")
 
 
+def ratings(m: int, n: int, per_row: int) -> scipy.sparse.csr_array:
+    """Return ratings from 1 to 5, with skewed row lengths and column frequencies."""
+    rng = np.random.default_rng(0)
+    rows = np.repeat(np.arange(m), rng.geometric(1 / per_row, m))
+    cells = np.unique(rows * n + (n * rng.random(len(rows)) ** 3).astype(int))
+    values = rng.integers(1, 6, len(cells)).astype("f")
+    return scipy.sparse.csr_array((values, np.array(np.divmod(cells, n), "i")), (m, n))
+
+
 def generated(make: Callable[..., Any], k: int, *args: Any) -> Case:
     name = f"i^-{args[1]}" if make is power_law else make.__name__
     return Case(name, functools.partial(make, *args), k)

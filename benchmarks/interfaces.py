@@ -32,6 +32,15 @@ def run() -> None:
             _report(_projections(dtype), f", {dtype}")
     _report(_others(), "")
     print(f"\n`import jsvd` adds {ms(_import_time())} ms to `import jax`.")
+    for label, gradient in ("`fit`", False), ("`fit` with its gradient", True):
+        first = min(measure.in_new_process(_first_call, gradient).first for _ in range(3))
+        print(f"The first call of {label} on 500 x 400, k = 10, takes {first:.1f} s.")
+
+
+def _first_call(gradient: bool) -> Call:
+    X = jnp.asarray(power_law((500, 400), 0.5))
+    loss = jax.jit(jax.grad(lambda X: jsvd.fit(X, 10).components[:, 0].sum()))
+    return lambda: loss(X) if gradient else jsvd.fit(X, 10)
 
 
 def _import_time() -> float:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import jsvd
 from benchmarks import contenders, measure
-from benchmarks.cases import Case, gaussian, generated, power_law, reference_values, words
+from benchmarks.cases import Case, gaussian, generated, power_law, ratings, reference_values, words
 from benchmarks.contenders import Ladder
 from benchmarks.measure import Call, ms
 
@@ -45,6 +45,31 @@ FAMILIES = {
     ],
 }
 
+#: Cases that played no part in tuning.
+HELD_OUT = {
+    "dense": [
+        generated(power_law, 12, (700, 700), 0.3),
+        generated(power_law, 40, (3000, 800), 1.5),
+        generated(gaussian, 5, (20_000, 1200)),
+        generated(power_law, 100, (1500, 12_000), 0.7),
+    ],
+    "sparse": [
+        generated(words, 60, 50_000, 50_000, 40),
+        generated(ratings, 40, 20_000, 5000, 60),
+        generated(ratings, 30, 300, 200_000, 3000),
+    ],
+    "vmap": [
+        generated(gaussian, 2, (6000, 12, 6)),
+        generated(power_law, 12, (1500, 30, 30), 0.5),
+        generated(power_law, 6, (500, 80, 48), 1),
+        generated(power_law, 10, (100, 300, 400), 0.7),
+    ],
+    "gradient": [
+        generated(power_law, 16, (1000, 1000), 0.7),
+        generated(power_law, 40, (3000, 600), 1),
+    ],
+}
+
 _GAVE_UP = np.linalg.LinAlgError, torch.linalg.LinAlgError
 #: For each library, the (seconds, error) of every setting tried.
 Trials = dict[str, list[tuple[float, float]]]
@@ -55,19 +80,20 @@ def run(files: Sequence[Case], families: Iterable[str], plot: Path | None) -> No
     examples: dict[str, tuple[str, Trials]] = {}
     for family in families:
         measure.heading(f"Race: {family}", columns)
-        ratios = []
-        for case in [*(c for c in files if _belongs(c, family)), *FAMILIES[family]]:
+        ratios, held_out = [], HELD_OUT[family]
+        for case in [*(c for c in files if _belongs(c, family)), *FAMILIES[family], *held_out]:
             X = case.load()
+            label = case.label(X) + " (held out)" * (case in held_out)
             if family == "gradient":
-                ratio, trials = _race(case.label(X), *_gradients(X, case.k), goal=1e-3)
+                ratio, trials = _race(label, *_gradients(X, case.k), goal=1e-3)
             else:
-                error = functools.partial(
-                    measure.worst_error, reference=reference_values(X, case.k)
-                )
-                ratio, trials = _race(case.label(X), contenders.ladders(X, case.k), error, 1e-4)
+                reference = reference_values(X, case.k)
+                error = functools.partial(measure.worst_error, reference=reference)
+                ratio, trials = _race(label, contenders.ladders(X, case.k), error, 1e-4)
             ratios.append(ratio)
-            examples.setdefault(family, (case.label(X), trials))
-        print(f"\nGeometric mean {measure.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+            examples.setdefault(family, (label, trials))
+        mean, fresh = map(measure.geometric_mean, (ratios, ratios[-len(held_out) :]))
+        print(f"\nGeometric mean {mean:.2f} (held out: {fresh:.2f}), least {min(ratios):.2f}.")
     if plot:
         _plot(examples, plot)
 

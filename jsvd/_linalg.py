@@ -31,6 +31,11 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.sqrt(jnp.where(x <= 0, 1, x)) * ~(x <= 0)
 
 
+def largest(x: Array) -> Array:
+    """Return the largest entry, or Inf if any is NaN, which XLA's own maximum may skip."""
+    return jnp.where(jnp.isnan(x), jnp.inf, x).max()
+
+
 def norm(x: Array, axis: int | None = None) -> Array:
     """Return the 2-norm, without overflow or underflow in the squares."""
     unit = lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))
@@ -71,14 +76,14 @@ def orthonormalise(
             W, removed = W - transposed_dot(against, overlap), abs2(overlap).sum(0)
         G = inner_product(W, W)
         kept = jnp.sum(G.real, 0, where=identity != 0)
-        unit = divide(1, jnp.sqrt(kept), kept > 0)
+        unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0
         C = inverse_cholesky(unit[:, None] * G * unit + shifted * (8 * width * eps) * identity)
-        # The loss of orthogonality is about eps times this; it is NaN after a breakdown.
-        growth = jnp.max(abs2(C).sum(0))
+        # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
+        growth = largest(abs2(C).sum(0))
         broke = ~jnp.isfinite(growth)
         clean = ~shifted & (growth < jnp.where(rough, 0.01 / eps, 8)) & jnp.all(removed <= kept)
         W = dot(W, unit[:, None] * jnp.where(broke, identity, C))
-        again = over_lanes(~clean & ~jnp.any(jnp.isnan(kept)))
+        again = over_lanes(~clean & ~jnp.any(jnp.isnan(unit)))
         stir = lambda W: W + ~clean * eps * noise(fold(seed, i), *kind)  # noqa: E731
         return lax.cond(again, stir, lambda W: W, W), broke, again, i + 1
 

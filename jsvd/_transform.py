@@ -15,6 +15,7 @@ from jsvd._mesh import explicit_spec, on_mesh
 from jsvd._operators.convert import (
     as_input,
     as_table,
+    is_large_numpy,
     is_scipy,
     is_sparse,
     require_entries,
@@ -53,7 +54,7 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     shape, dtype = (*X.shape[:-1], len(state.components)), _output_type(state, X)
     if is_scipy(X):
         X = X.reshape(-1, X.shape[-1])
-    on_host = is_scipy(X) or (isinstance(X, np.ndarray) and jax.default_backend() == "cpu")
+    on_host = is_scipy(X) or (is_large_numpy(X) and jax.default_backend() == "cpu")
     if on_host and not is_traced(state) and jax.process_count() == 1:
         return jax.device_put(_on_host(state, X, whiten).astype(dtype, copy=False).reshape(shape))
     if is_sparse(X):
@@ -67,7 +68,7 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     run = functools.partial(_transform, whiten=whiten, dtype=dtype)
     Z, finite = on_mesh(run, layout, state, X)
     _raise_unless(finite, "X", state)
-    return Z.reshape(shape)
+    return Z if Z.shape == shape else Z.reshape(shape)
 
 
 def _on_host(state: SVDState, X: Any, whiten: bool) -> np.ndarray:

@@ -14,6 +14,7 @@ from oracles import (
     check_svd,
     decaying,
     dense_gradient,
+    embedded,
     gaussian,
     hard_matrices,
     planted,
@@ -26,22 +27,36 @@ def lanes(tree):
     return (jax.tree.map(lambda x, i=i: x[i], tree) for i in range(len(jax.tree.leaves(tree)[0])))
 
 
-def stack(shape, k, dtype=np.float32):
-    """Return hard matrices, then clustered and graded ones: 67 lanes, so that no tile is even."""
-    rng, hard = np.random.default_rng(0), list(hard_matrices(shape, k).values())
-    for seed in range(67 - len(hard)):
-        levels = 10 ** rng.uniform(-rng.uniform(0, 7), 0, rng.integers(1, 9))
-        hard.append(
-            planted(rng.choice(levels, rng.integers(1, min(shape) + 1)), shape, seed, dtype)
-        )
-    return np.stack(hard).astype(dtype)
+def spectrum(rng, n, k):
+    """Return singular values of a random kind: decaying, clustered, dominated or deficient."""
+    i, power = np.arange(1.0, n + 1), 10 ** rng.uniform(-5, -1)
+    kinds = [
+        i ** -rng.uniform(0, 3),
+        10 ** (-i / k * rng.uniform(0, 8)),
+        rng.choice(10 ** rng.uniform(-7 * rng.random(), 0, rng.integers(1, 9)), n),
+        rng.choice(10 ** rng.uniform(-3, 0, 3), n) * (1 + power * rng.random(n)),
+        np.r_[1 / power, np.linspace(1, rng.random(), n - 1)],
+        np.r_[1 + power, np.ones(n - 1)] * (i <= rng.integers(1, n + 1)),
+        rng.random(n) * (i <= rng.integers(1, k + 1)),
+    ]
+    return kinds[rng.integers(len(kinds))]
+
+
+def stack(count, shape, k, dtype=np.float32):
+    """Return the named hard matrices, then random ones. Diagonal ones have no helpful rounding."""
+    rng, matrices = np.random.default_rng(0), list(hard_matrices(shape, k).values())
+    for seed in range(count - len(matrices)):
+        s = spectrum(rng, min(shape), k)
+        matrices.append(planted(s, shape, seed, dtype) if seed % 3 else embedded(np.diag(s), shape))
+    return np.stack(matrices).astype(dtype)
 
 
 @pytest.mark.parametrize(
-    ("shape", "k"), [((8, 8), 2), ((7, 13), 7), ((70, 9), 3), ((32, 24), 4), (SHAPE, K)]
+    ("count", "shape", "k"),
+    [(500, (8, 8), 2), (67, (7, 13), 7), (67, (70, 9), 3), (1200, (20, 20), 3), (307, SHAPE, K)],
 )
-def test_every_lane_keeps_the_contract(shape, k):
-    X = stack(shape, k)
+def test_every_lane_keeps_the_contract(count, shape, k):
+    X = stack(count, shape, k)
     X[-1, 0, 0], X[-2, 1, 1] = np.inf, np.nan
     *good, inf, nan = lanes(jax.vmap(lambda X: jsvd.svd(X, k))(X))
     for matrix, result in zip(X, good, strict=False):
@@ -51,11 +66,21 @@ def test_every_lane_keeps_the_contract(shape, k):
         assert all(np.isnan(factor).all() for factor in result)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((9, 6), np.float64), ((24, 40), np.complex128)])
-def test_double_precision(shape, dtype, x64):
-    X = stack(shape, 3, dtype)
-    for matrix, result in zip(X, lanes(jax.vmap(lambda X: jsvd.svd(X, 3))(X)), strict=True):
+@pytest.mark.parametrize(
+    ("count", "shape", "dtype"),
+    [(67, (9, 6), float), (900, (32, 24), float), (67, (24, 40), complex)],
+)
+def test_double_precision(count, shape, dtype, x64):
+    X = stack(count, shape, 4, dtype)
+    for matrix, result in zip(X, lanes(jax.vmap(lambda X: jsvd.svd(X, 4))(X)), strict=True):
         check_svd(matrix, result)
+
+
+def test_thousands_of_lanes():
+    # Rare events, such as a Cholesky factorisation that breaks down, happen in some lane.
+    X = gaussian(5000, 20, 20)
+    values = jax.vmap(lambda X: jsvd.svdvals(X, 3))(X)
+    np.testing.assert_allclose(values, np.linalg.svd(X.astype(float))[1][:, :3], rtol=1e-5)
 
 
 def test_only_the_weights_are_batched():

@@ -16,13 +16,16 @@ from jsvd._threads import serial_lapack
 
 #: The entries of a block of rows: it stays in cache, and repays a thread.
 _BLOCK = 2**17
+#: The longest sum that BLAS, which adds by blocks, keeps accurate in single precision.
+_LONGEST_BLOCKED = 2**16
 
 
 def dense_product(
     X: np.ndarray, mean: np.ndarray, rows: np.ndarray, dtype: np.dtype[Any]
 ) -> np.ndarray:
     """Return `(X - mean) @ rows^H`."""
-    V, centred = rows.conj().T.astype(_summing_type(dtype, len(mean)), copy=False), mean.any()
+    V = rows.conj().T.astype(_summing_type(dtype, len(mean) > _LONGEST_BLOCKED), copy=False)
+    centred = mean.any()
 
     def block(start: int, stop: int) -> np.ndarray:
         Y = X[start:stop].astype(V.dtype, copy=False)
@@ -37,7 +40,8 @@ def sparse_product(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray
     (m, n), indptr, indices, data = X.shape, X.indptr, X.indices[: X.nnz], X.data[: X.nnz]
     if X.nnz < n:  # a query reads few features, so gather only those
         rows, indices = rows[:, indices], np.arange(X.nnz, dtype=indices.dtype)
-    V = np.ascontiguousarray(rows.conj().T, _summing_type(dtype, np.diff(indptr).max(initial=0)))
+    long_sums = np.diff(indptr).max(initial=0) > LONGEST_PLAIN
+    V = np.ascontiguousarray(rows.conj().T, _summing_type(dtype, long_sums))
 
     def block(start: int, stop: int) -> np.ndarray:
         entries = slice(indptr[start], indptr[stop])
@@ -47,8 +51,8 @@ def sparse_product(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray
     return _by_blocks(block, (m, len(rows)), dtype, X.nnz)
 
 
-def _summing_type(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
-    return np.promote_types(dtype, float) if terms > LONGEST_PLAIN else dtype
+def _summing_type(dtype: np.dtype[Any], long_sums: bool) -> np.dtype[Any]:
+    return np.promote_types(dtype, float) if long_sums else dtype
 
 
 def _by_blocks(
@@ -67,9 +71,10 @@ def _by_blocks(
                 result[start : start + step] = block(start, min(start + step, m))
 
     starts = range(0, m, step)
-    if (threads := min(len(starts), os.cpu_count() or 1)) < 2:
+    if len(starts) < 2:
         fill(starts)
     else:
+        threads = min(len(starts), os.cpu_count() or 1)
         with serial_lapack(), ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, (starts[i::threads] for i in range(threads))))
     return result

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import project_out
+from jsvd._linalg import largest, project_out
 from jsvd._operators.chunks import by_panels
 from jsvd._operators.dense import Dense
 from jsvd._operators.matrix import Matrix
@@ -200,7 +200,7 @@ def magnitude(matrix: Matrix, rows: Rows) -> Array:
     sizes = jnp.abs(matrix.matmat(noise(0, (n, 1), matrix.dtype) * n**0.5))[:, 0]
     if rows.weights is not None:
         sizes = sizes * jnp.sqrt(rows.weights)
-    return rows.across_devices(jnp.where(jnp.isfinite(sizes), sizes, jnp.inf).max())
+    return rows.across_devices(largest(sizes))
 
 
 def unit_scale(size: Array) -> Array:

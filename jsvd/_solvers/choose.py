@@ -51,13 +51,13 @@ def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
     than the plan for one lane gives.
     """
     costs = _alone(op, settings.k, sharp)
-    if lanes > 1 and op.has_entries:
-        costs |= _together(op, settings, sharp, lanes, min(costs, key=costs.__getitem__))
     plan = min(costs, key=costs.__getitem__)
     # A loop over lanes would starve an accelerator, and cut them off from a sum over a `vmap` axis.
-    if jax.default_backend() == "cpu" and op.rows.axis_name is None:
-        return plan
-    return plan._replace(tile=None, fallback=plan.fallback and plan.fallback._replace(tile=None))
+    if jax.default_backend() != "cpu" or op.rows.axis_name is not None:
+        return plan._replace(tile=None)
+    if lanes > 1 and op.has_entries:
+        costs |= _together(op, settings, sharp, lanes, plan)
+    return min(costs, key=costs.__getitem__)
 
 
 def _alone(op: Operator, k: int, sharp: bool) -> dict[Plan, float]:
@@ -92,7 +92,7 @@ def _together(
     (m, n), width = op.shape, filter_width(op.shape[1], settings.k)
     across = lanes >= MANY_LANES and op.dtype.kind == "f"
     if alone.direct and across and max(m, n) <= TINY_SVD:
-        return {Plan(direct=True, tile=CACHE // (4 * n * (m + n))): 0}
+        return {Plan(direct=True, tile=CACHE // (n**2 * (m + n))): 0}
 
     def tile(columns: int) -> int:
         return max(1, CACHE // 4 // (m * n + 8 * (m + n) * columns))
@@ -141,7 +141,7 @@ def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
 
 def filter_width(n: int, k: int) -> int | None:
     """Size the block of filtered iteration; None if it would be most of the space."""
-    width = 8 * math.ceil(k / 4)
+    width = 8 * math.ceil((k + max(4, k / 2)) / 8)
     return width if 2 * width <= n else None
 
 

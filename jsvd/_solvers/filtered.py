@@ -1,4 +1,4 @@
-"""Subspace iteration with Chebyshev filters: the method for batches and for accelerators.
+"""Subspace iteration with Chebyshev filters: the method for batches of medium matrices.
 
 It takes more products than Lanczos, but they are wide, and it seldom needs an `eigh`. It relies on
 a gap between the k-th value and the last of its block, and gives up where there is none.
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, orthonormalise, project_out
+from jsvd._linalg import abs2, largest, orthonormalise, project_out
 from jsvd._random import fold, noise
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import adjoint, dot, inner
@@ -75,18 +75,18 @@ def filtered(
         error = jnp.sqrt(abs2(dot(W - dot(Q, T), S)).sum(0))
         # No filter removes the rounding of the product itself.
         rounding = 2 * limits.eps * jnp.sqrt(values * jnp.max(values * active))
-        pairs = ritz.with_active(values, jnp.maximum(error - rounding, 0))
+        pairs = ritz.with_active(values, jnp.where(error < rounding, 0, error - rounding))
         verdict = goal.judge(pairs)
 
         last, lowest = pairs.values[goal.k - 1], pairs.values[-1]
         zero = pairs.noise[-1] + limits.rounding**2 * pairs.values[0]
         crowded = (last < (1 + _LEAST_GAP) * lowest) & (last > zero)
-        wanted = jnp.log(2 * verdict.shortfall.max())
+        wanted = jnp.log(2 * largest(verdict.shortfall))
         hopeful = ~crowded & (products < _MOST_PRODUCTS) & jnp.isfinite(wanted)
-        return _Search(
-            _Block(dot(Q, S), dot(W, S), wanted, products), pairs, verdict.settled, hopeful
-        )
+        block = _Block(dot(Q, S), dot(W, S), wanted, products)
+        return _Search(block, pairs, verdict.settled, hopeful)
 
+    # With no vectors yet, the first filter just passes on this product.
     W = product(noise(fold(seed, -1), locked.shape, locked.dtype))
     wanted = -jnp.log(jnp.maximum(goal.tol * (0.03 if goal.sharp else 1), limits.eps))
     start = _Search(_Block(0 * W, W, wanted, jnp.int32(1)), ritz, jnp.bool_(False), hopeful)
@@ -112,17 +112,17 @@ def _design(block: _Block, target: int) -> tuple[Array, Array, Array]:
     # The largest value must not swamp the others before they are orthonormalised.
     safe = jnp.where(top > eps**4, -jnp.log(eps) // fastest, 1)
     needed = jnp.ceil((block.wanted + jnp.log(2)) / rate)
-    bounds = jnp.stack([needed, _MOST_DEGREE - safe])
-    needed, short = over_lanes(jnp.where(block.wanted > 0, jnp.clip(bounds, 0, _MOST_DEGREE), 0))
-    degree = jnp.maximum(jnp.minimum(needed, _MOST_DEGREE - short), 1)
+    degree = jnp.minimum(needed, safe)
+    degree = jnp.where((block.wanted > 0) & (degree > 1), jnp.minimum(degree, _MOST_DEGREE), 1)
     return edge, degree.astype(jnp.int32), jnp.log(jnp.cosh(degree * rate))
 
 
 def _chebyshev(product: _Map, block: _Block, edge: Array, degree: Array) -> Array:
     """Return `T(2 A / edge - 1) Q`, for the Chebyshev polynomial `T`. It damps 0 to `edge`."""
 
-    def step(_: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(i: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
         before, last = terms
-        return last, product(last) * (4 / edge) - 2 * last - before
+        return last, jnp.where(i < degree, product(last) * (4 / edge) - 2 * last - before, last)
 
-    return lax.fori_loop(1, degree, step, (block.Q, block.W * (2 / edge) - block.Q))[1]
+    first = block.W * (2 / edge) - block.Q
+    return lax.fori_loop(1, over_lanes(degree), step, (block.Q, first))[1]

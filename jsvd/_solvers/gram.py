@@ -13,7 +13,7 @@ from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
 #: A whole dense matrix picks up more rounding than the small banded one of Lanczos.
-_FULL_EIGH_GROWTH = 4
+_FULL_EIGH_GROWTH = 2
 
 
 class Gram(NamedTuple):

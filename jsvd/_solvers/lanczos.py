@@ -33,9 +33,7 @@ class _Krylov(NamedTuple):
     block: Array  # (n, block), the next vectors of the basis
     known: Array  # (n, block), the part of `A @ block` that lies in the basis so far
     filled: Array
-    turns: (
-        Array  # from -1: the first only orthonormalises the start, which saves compiling that twice
-    )
+    turns: Array  # from -1, a turn that only orthonormalises the start: that is compiled once
 
 
 class _Search(NamedTuple):

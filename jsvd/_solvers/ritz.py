@@ -11,7 +11,7 @@ from jsvd._pytree import pytree, static
 from jsvd._tolerances import tolerances
 
 #: Rounding in an eigensolver leaves residuals of this many eps times its largest eigenvalue.
-_EIGENSOLVER_NOISE = 2
+_EIGENSOLVER_NOISE = 4
 #: The share of `tol` that such rounding may take in a solution that will be differentiated.
 _SHARP_NOISE = 0.1
 #: Values further apart than this separate within a few turns, however loose `tol` is.
@@ -62,7 +62,7 @@ def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple
     is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
     identity = np.eye(len(T), dtype=bool)
     T = jnp.where(is_empty[:, None], 0, T)
-    bound = jnp.sum(jnp.abs(T), where=identity)
+    bound = jnp.max((jnp.abs(T) + jnp.abs(T).T).sum(0))  # a `T` of rounding noise is indefinite
     bound = jnp.where(bound > 0, 2 * bound, 1)
     T = T + identity * (bound * is_locked - bound * is_empty)
     values, S = eigh_descending(T, definite=filled is None)
@@ -111,21 +111,24 @@ class Goal:
         # A block of b vectors finds at most b copies of a value, and nearly equal values act as
         # copies. Within such a cluster the error of a value is as large as its residual.
         tol, cluster = self.tol, jnp.zeros_like(active)
+        for_values = limits.value / limits.residual
         if block is not None:
             spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
             near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - spread))
             cluster = active & kept & (near.sum(1) >= block - min(2, block // 4))
-            tol = jnp.where(cluster.any(), tol * (limits.value / limits.residual), tol)
+            tol = jnp.where(cluster.any(), tol * for_values, tol)
 
         # Every pair aims at the smallest one's target, since a locked pair's residual leaks into
         # those found later. A vector's error is its residual over the gap, hence the sharp target.
         aim = tol * last + floor
         if self.sharp:
             aim = jnp.minimum(aim, jnp.maximum(3 * tol * (s - following), limits.eps * s1))
-        small = ritz.error <= aim * level
+        target = jnp.maximum(aim * level - ritz.noise, aim * level / 2)
+        small = ritz.error <= target
 
+        # Rounding moves a value by as much as it adds to the residual, not by the square of that.
         def bearable(value: Array, last: Array) -> Array:
-            relative = self.tol * (_SHARP_NOISE if self.sharp else 1)
+            relative = self.tol * min(for_values, _SHARP_NOISE if self.sharp else 1)
             return (relative * last + floor) * jnp.maximum(value, floor)
 
         resolved = ritz.noise <= bearable(s, last)
@@ -151,7 +154,7 @@ class Goal:
             rank=rank,
             residuals=jnp.maximum(ritz.error, ritz.noise) / level,
             converged=kept & small & resolved,
-            shortfall=jnp.where(waiting, ritz.error / (jnp.where(kept, aim, margin) * level), 1),
+            shortfall=jnp.where(waiting, ritz.error / jnp.where(kept, target, margin * level), 1),
             settled=~waiting.any(),
             unsure=jnp.any(cluster & (s > last * (1 + limits.value) + floor)) | dominant.any(),
             noise_limit=bearable(last, last),
