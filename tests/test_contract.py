@@ -73,6 +73,11 @@ def test_complex_double_precision(method, x64):
         check_svd(X, result)
 
 
+def test_entries_near_underflow(method):
+    X = (np.sign(decaying()) * 2e-36).astype(np.float32)
+    check_values(jsvd.svd(X, K).s, reference(X, K)[1])
+
+
 def test_every_method_gives_the_same_signs(method):
     X = decaying()
     for actual, expected in zip(jsvd.svd(X, K), reference(X, K), strict=True):

@@ -136,7 +136,9 @@ class Operator:
     def rmatmat(self, U: Array) -> Array:
         """Return `X^H W U`."""
         product = self.matrix.matmat if self.flipped else self.matrix.rmatmat
-        return self.rows.across_devices(product(self.rows.weigh(U))) * self.scale
+        # Terms of a product with a tiny matrix would underflow, so some of the scale comes first.
+        early = jnp.clip(self.scale * 2.0**-60, 1, 2.0**40)
+        return self.rows.across_devices(product(self.rows.weigh(U) * early)) * (self.scale / early)
 
     def gram(self, V: Array) -> Array:
         return self.rmatmat(self.matmat(V))
