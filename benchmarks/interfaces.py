@@ -18,7 +18,7 @@ from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
 import jsvd
 from benchmarks import measure
-from benchmarks.cases import gaussian, power_law, words
+from benchmarks.cases import gaussian, power_law, reference_values, words
 from benchmarks.measure import Call, ms
 
 #: What is timed, jsvd's call, and the peer's name and call.
@@ -106,21 +106,15 @@ def _others() -> Iterator[Pair]:
     X = power_law((4000, 2000), 0.5)
     start = jsvd.fit(X, 50)
     moved = jnp.asarray(X + 0.01 * X.std() * gaussian(X.shape[::-1]).T)
-    warm = lambda: jsvd.fit(moved, 50, init=start)  # noqa: E731
-    yield (
-        "warm start after a 1% change, 4000 x 2000",
-        warm,
-        "a cold fit",
-        lambda: jsvd.fit(moved, 50),
-    )
+    reference = reference_values(np.asarray(moved), 50)
+    for steps in 1, None:
+        warm = functools.partial(jsvd.fit, moved, 50, init=start, max_steps=steps)
+        error = measure.worst_error(warm().singular_values, reference)
+        label = f"warm start, max_steps = {steps}, error {error:.0e}"
+        yield label, warm, "a cold fit", lambda: jsvd.fit(moved, 50)
     for shape, k in ((256, 64), 8), ((2048, 512), 16):
-        steps = [_training_step(layer, shape, k) for layer in (_jsvd_layer, _full_svd_layer)]
-        yield (
-            f"training step, {shape[0]} x {shape[1]}, k = {k}",
-            steps[0],
-            "jnp.linalg.svd",
-            steps[1],
-        )
+        step, full = (_training_step(layer, shape, k) for layer in (_jsvd_layer, _full_svd_layer))
+        yield f"training step, {shape[0]} x {shape[1]}, k = {k}", step, "jnp.linalg.svd", full
 
 
 def _jsvd_layer(h: jax.Array, variables: Any) -> tuple[jax.Array, Any]:

@@ -22,7 +22,8 @@ class Options(TypedDict, total=False):
         max_steps: A limit on the work; a step costs about as much as one power iteration on k
             vectors. If you set it, running out returns the best estimate with
             `info.converged == False`. If you do not, running out is an error.
-        init: An earlier state or result to start from. An empty state is a cold start.
+        init: An earlier state or result to start from, when `max_steps` is below 30. With more
+            steps a cold start is faster, and is taken. An empty state is a cold start too.
         axis_name: Inside `jax.shard_map`, the mesh axis over which the rows are split.
     """
 

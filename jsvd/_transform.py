@@ -54,8 +54,7 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     shape, dtype = (*X.shape[:-1], len(state.components)), _output_type(state, X)
     if is_scipy(X):
         X = X.reshape(-1, X.shape[-1])
-    on_host = is_scipy(X) or (is_large_numpy(X) and jax.default_backend() == "cpu")
-    if on_host and not is_traced(state) and jax.process_count() == 1:
+    if _stays_on_host(state, X):
         return jax.device_put(_on_host(state, X, whiten).astype(dtype, copy=False).reshape(shape))
     if is_sparse(X):
         X = as_table(X)
@@ -69,6 +68,11 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
     Z, finite = on_mesh(run, layout, state, X)
     _raise_unless(finite, "X", state)
     return Z if Z.shape == shape else Z.reshape(shape)
+
+
+def _stays_on_host(state: SVDState, X: Any) -> bool:
+    faster = is_scipy(X) or (is_large_numpy(X) and jax.default_backend() == "cpu")
+    return faster and not is_traced(state) and jax.process_count() == 1
 
 
 def _on_host(state: SVDState, X: Any, whiten: bool) -> np.ndarray:
@@ -107,7 +111,10 @@ def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array
     Z = _checked(state, Z, "Z", whiten)
     if not isinstance(Z, Array | np.ndarray):
         raise TypeError(f"Z must be a dense array, got {type(Z).__name__}.")
-    run = functools.partial(_inverse_transform, whiten=whiten, dtype=_output_type(state, Z))
+    dtype = _output_type(state, Z)
+    if _stays_on_host(state, Z):
+        return jax.device_put(_inverse_on_host(state, Z, whiten).astype(dtype, copy=False))
+    run = functools.partial(_inverse_transform, whiten=whiten, dtype=dtype)
     Z = Z if isinstance(Z, Array) else stage(Z)
 
     def layout() -> tuple[P, P]:
@@ -116,6 +123,16 @@ def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array
     X, finite = on_mesh(run, layout, state, Z)
     _raise_unless(finite, "Z", state)
     return X
+
+
+def _inverse_on_host(state: SVDState, Z: Any, whiten: bool) -> np.ndarray:
+    """Write the large result into NumPy's memory, which is quicker to allocate than XLA's."""
+    with jax.ensure_compile_time_eval():
+        left, right, finite = jax.device_get(_inverse_factors(state, stage(Z), whiten))
+    _raise_unless(finite, "Z", state)
+    flat = left.reshape(-1, len(right))
+    X = dense_product(flat, np.zeros(len(right)), right.conj().T, left.dtype)
+    return X.reshape(*Z.shape[:-1], -1)
 
 
 def _checked(state: SVDState, X: Any, name: str, whiten: bool) -> Any:
@@ -185,10 +202,16 @@ def whitened(state: SVDState, Z: Array) -> Array:
 def _inverse_transform(
     state: SVDState, Z: Array, whiten: bool, dtype: np.dtype[Any]
 ) -> tuple[Array, Array]:
+    left, right, finite = _inverse_factors(state, Z, whiten)
+    return dot(left, right).astype(dtype), finite
+
+
+@functools.partial(jax.jit, static_argnames="whiten")
+def _inverse_factors(state: SVDState, Z: Array, whiten: bool) -> tuple[Array, Array, Array]:
     Z = Z.astype(_promoted(state, Z.dtype))
     finite = jnp.isfinite(Z).all() & jnp.isfinite(state.singular_values).all()
     if whiten:
         Z = Z * whitening_deviations(state)
     # The mean rides along as one more component, which saves a pass over the large result.
     Z = jnp.concatenate([Z, jnp.ones_like(Z[..., :1])], -1)
-    return dot(Z, jnp.vstack([state.components, state.mean])).astype(dtype), finite
+    return Z, jnp.vstack([state.components, state.mean]), finite

@@ -128,14 +128,18 @@ class TestWarmStart:
         for hidden in 20, 6.02:
             X = embedded(np.diag(np.r_[values[:-1], hidden]))
             check_svd(X, jsvd.svd(X, K, init=before))
+            check_svd(X, jsvd.svd(X, K, init=before, max_steps=29))
 
     def test_from_an_unrelated_matrix(self, method):
+        start = jsvd.svd(gaussian(*SHAPE, seed=1), K)
         for X in HARD.values():
-            check_svd(X, jsvd.svd(X, K, init=jsvd.svd(gaussian(*SHAPE, seed=1), K)))
+            check_svd(X, jsvd.svd(X, K, init=start))
+            check_svd(X, jsvd.svd(X, K, init=start, max_steps=29))
 
-    def test_from_an_empty_state_is_cold(self, method):
-        X = decaying()
-        warm, cold = jsvd.svd(X, K, init=jsvd.empty_state(SHAPE[1], K)), jsvd.svd(X, K)
+    @pytest.mark.parametrize("max_steps", [None, 29])
+    def test_from_an_empty_state_is_cold(self, method, max_steps):
+        X, empty = decaying(), jsvd.empty_state(SHAPE[1], K)
+        warm, cold = jsvd.svd(X, K, init=empty, max_steps=max_steps), jsvd.svd(X, K)
         assert warm.info.steps == cold.info.steps
         np.testing.assert_allclose(warm.Vt, cold.Vt, atol=1e-5)
 

@@ -78,6 +78,23 @@ def test_transform_refuses_nan(state):
         jsvd.inverse_transform(state, np.full(K, np.inf))
 
 
+@pytest.mark.parametrize("phase", [1, 1 + 2j])
+def test_large_numpy_input(phase):
+    state = jsvd.fit(X * phase ** np.linspace(0, 1, 20), K, center=True)
+    Vt, mean = exact(state.components), exact(state.mean)
+    deviations = exact(state.singular_values) / len(X) ** 0.5
+    Z = gaussian(30_000, K).reshape(3, -1, K)
+    rows = np.array(jsvd.inverse_transform(state, Z, whiten=True))
+    assert rows.dtype == state.components.dtype
+    assert relative_error(rows, Z * deviations @ Vt + mean) < 1e-6
+    assert relative_error(jsvd.transform(state, rows, whiten=True), Z) < 1e-4
+    Z[-1, -1, 0] = rows[-1, -1, 0] = np.inf
+    with pytest.raises(ValueError, match="X contains NaN"):
+        jsvd.transform(state, rows)
+    with pytest.raises(ValueError, match="Z contains NaN"):
+        jsvd.inverse_transform(state, Z)
+
+
 def test_scipy_sizes_share_a_program(state):
     jsvd.transform(state, random_sparse((3, 20)))
     with compilations() as compiled:

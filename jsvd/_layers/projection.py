@@ -144,7 +144,7 @@ def _project_batch(table: Dense, rows: Rows, B: Array, options: Projection) -> A
     moments = Moments.of(table, rows, refine=options.center)
     matrix = centred(table, moments, options.center)
     k = min(B.shape[1], table.shape[0] * rows.devices)
-    settings = Settings(k, max_steps=_MAX_STEPS, init=adjoint(B))
+    settings = Settings(k, max_steps=_MAX_STEPS)
     _, core, V = factors(Operator.of(matrix, rows), settings)
 
     # Directions in which the batch does not vary are arbitrary, so they must not count.

@@ -31,7 +31,7 @@ def dense_product(
         Y = X[start:stop].astype(V.dtype, copy=False)
         return (Y - mean if centred else Y) @ V
 
-    return _by_blocks(block, (len(X), len(rows)), dtype, X.size)
+    return _by_blocks(block, (len(X), len(rows)), dtype, max(X.size, len(X) * len(rows)))
 
 
 def sparse_product(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -31,9 +31,8 @@ def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arra
 
     def run(lanes: int, op: Operator, settings: Settings) -> tuple[Solution, Array, Array]:
         plan = choose.choose(op, settings, sharp, lanes)
-        return in_tiles(functools.partial(_solve, plan=plan, sharp=sharp, count=count), plan.tile)(
-            op, settings
-        )
+        planned = functools.partial(_solve, plan=plan, sharp=sharp, count=count)
+        return in_tiles(planned, plan.tile)(op, settings)
 
     result: tuple[Solution, Array, Array] = told_lanes(run)(op, settings)
     return result
@@ -96,8 +95,8 @@ def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Soluti
 
 
 def _warm_vectors(op: Operator, settings: Settings) -> Array | None:
-    """Return the warm start, if any, as k right vectors of `op`."""
-    if settings.init is None:
+    """Return the warm start as k right vectors of `op`. It is of use only if steps are limited."""
+    if settings.init is None or settings.max_steps is None:
         return None
     V = finite_or_zero(settings.init.conj().T).astype(op.dtype)[:, : settings.k]
     V = jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))

@@ -104,9 +104,8 @@ def _together(
     forming = gram_cost(m, n) + 3e-9 * m * n
     if gram:
         costs[Plan(explicit=True, tile=tile(n))] = start + forming + eigh(n) + 2e-8 * n**2
-    # Filters have no use for a warm start, nor an estimate to give when steps run out.
-    plain = settings.init is None and settings.max_steps is None
-    if plain and width and not (sharp and width < alone.count(n)):
+    # Filters have no estimate to give when steps run out.
+    if settings.max_steps is None and width and not (sharp and width < alone.count(n)):
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
         plan = Plan(width=width, fallback=Plan(explicit=True) if cheap else alone, tile=tile(width))
         shared = start + 1.3 * eigh(width) + (20 * op.matrix.cost(settings.k) if sharp else 0)

@@ -101,9 +101,7 @@ class Goal:
         kept = rank < k
 
         places = rank == np.array([0, k - 1, k, k - 1])[:, None]
-        top, last, following, last_error = jnp.sum(
-            jnp.stack([s, s, s, ritz.error]), 1, where=places
-        )
+        top, last, following, last_error = jnp.stack([s, s, s, ritz.error]).sum(1, where=places)
         s1 = jnp.maximum(top, self.offset)
         floor = jnp.maximum(limits.rounding * s1, jnp.finfo(s.dtype).tiny ** 0.5)
         level = jnp.maximum(s, floor)

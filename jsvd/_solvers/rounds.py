@@ -24,9 +24,8 @@ from jsvd._solvers.solution import Solution
 from jsvd._sums import dot
 from jsvd._tolerances import DEFAULT_MAX_STEPS
 
-#: Steps from a warm start before the narrow, cheaper iteration takes over what is left.
-_WARM_STEPS = 3
-#: A smaller budget may not let that iteration finish, so all of it goes to the warm start.
+#: A smaller budget goes to the warm start. With this many steps a cold one is likely to finish,
+#: and sooner: ruling out a direction that a warm start lacks takes about as long as a whole solve.
 _COLD_STEPS = 30
 
 
@@ -73,7 +72,7 @@ def in_rounds(
     gram = Gram.unformed(op) if plan.explicit else None
     progress = _Progress(ritz, values, gram, values[0], jnp.int32(0), jnp.bool_(False))
     if guess is not None and plan.warm is not None:
-        allowed = jnp.where(budget < _COLD_STEPS, budget, _WARM_STEPS) * jnp.any(guess != 0)
+        allowed = budget * ((budget < _COLD_STEPS) & jnp.any(guess != 0))
         ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
         progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None, budget)
 
