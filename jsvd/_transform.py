@@ -71,7 +71,7 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
 
 
 def _stays_on_host(state: SVDState, X: Any) -> bool:
-    faster = is_scipy(X) or (is_large_numpy(X) and jax.default_backend() == "cpu")
+    faster = is_scipy(X) or (isinstance(X, np.ndarray) and jax.default_backend() == "cpu")
     return faster and not is_traced(state) and jax.process_count() == 1
 
 
@@ -112,7 +112,7 @@ def inverse_transform(state: SVDState, Z: Any, *, whiten: bool = False) -> Array
     if not isinstance(Z, Array | np.ndarray):
         raise TypeError(f"Z must be a dense array, got {type(Z).__name__}.")
     dtype = _output_type(state, Z)
-    if _stays_on_host(state, Z):
+    if is_large_numpy(Z) and _stays_on_host(state, Z):
         return jax.device_put(_inverse_on_host(state, Z, whiten).astype(dtype, copy=False))
     run = functools.partial(_inverse_transform, whiten=whiten, dtype=dtype)
     Z = Z if isinstance(Z, Array) else stage(Z)

@@ -51,6 +51,7 @@ def test_half_precision(dtype):
     state, Z = jsvd.fit_transform(X, 3)
     check_state(SMALL, state)
     results = [Z, jsvd.transform(state, X), jsvd.inverse_transform(state, Z), jsvd.low_rank(X, 3)]
+    results.append(jsvd.transform(state, jnp.asarray(X)))
     assert all(Y.dtype == dtype for Y in [*results, jsvd.spectral_map(jnp.sqrt, X, 3)])
 
 

@@ -52,28 +52,32 @@ def test_state_is_frozen_and_readable(state):
     assert "n_samples=30." in repr(state)
 
 
-def test_transform_takes_any_leading_axes(state):
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+def test_transform_takes_any_leading_axes(state, array):
     expected = (exact(X) - exact(state.mean)) @ exact(state.components).T
-    assert relative_error(jsvd.transform(state, X[0]), expected[0]) < 1e-5
-    Z = jsvd.transform(state, X.reshape(2, 15, 20))
+    assert relative_error(jsvd.transform(state, array(X[0])), expected[0]) < 1e-5
+    assert jsvd.transform(state, array(X[:0])).shape == (0, K)
+    Z = jsvd.transform(state, array(X.reshape(2, 15, 20)))
     assert relative_error(Z, expected.reshape(2, 15, K)) < 1e-5
     U, s, Vt = reference(X - X.mean(0), K)
     rebuilt = jsvd.inverse_transform(state, Z).reshape(X.shape)
     assert relative_error(rebuilt, U * s @ Vt + X.mean(0)) < 1e-5
 
 
-def test_whitening():
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+def test_whitening(array):
     data = planted([3, 1], X.shape) + 100
     state, Z = jsvd.fit_transform(data, K, center=True, whiten=True)
     np.testing.assert_allclose(Z[:, :2].var(0), 1, rtol=1e-3)
     np.testing.assert_array_equal(Z[:, 2:], 0)
-    np.testing.assert_allclose(jsvd.transform(state, data, whiten=True), Z, atol=1e-4)
+    np.testing.assert_allclose(jsvd.transform(state, array(data), whiten=True), Z, atol=1e-4)
     np.testing.assert_allclose(jsvd.inverse_transform(state, Z, whiten=True), data, atol=1e-4)
 
 
-def test_transform_refuses_nan(state):
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
+def test_transform_refuses_nan(state, array):
     with pytest.raises(ValueError, match="X contains NaN"):
-        jsvd.transform(state, X * np.nan)
+        jsvd.transform(state, array(X * np.nan))
     with pytest.raises(ValueError, match="Z contains NaN"):
         jsvd.inverse_transform(state, np.full(K, np.inf))
 
