@@ -1,6 +1,5 @@
 """Each library's way to a truncated SVD. A call computes the vectors, and returns the values."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -106,9 +105,6 @@ def ladders(X: Any, k: int) -> Iterator[tuple[str, Ladder]]:
     if on_host:
         for solver in "propack", "arpack":
             yield solver.upper(), by_tolerance(functools.partial(svds, X, k, solver))
-    elif X.ndim == 2:
-        with contextlib.suppress(ImportError):
-            yield "CuPy svds", _cupy_ladder(X, k)
     for extra in 10, k + 16, 3 * k + 32:
         if dense or not on_host:
             run = lambda p, q: lowrank(as_tensor(), k, p, q)[1]  # noqa: E731
@@ -118,22 +114,6 @@ def ladders(X: Any, k: int) -> Iterator[tuple[str, Ladder]]:
     if T is not None and X.ndim == 3:
         yield "jnp.linalg.svd", [("", lambda: full_svd(A, k)[1])]
         yield "torch.linalg.svd", [("", lambda: torch.linalg.svd(T, False)[1][..., :k])]
-
-
-def _cupy_ladder(X: Any, k: int) -> Ladder:
-    import cupy
-    import cupyx.scipy.sparse.linalg
-
-    A = cupy.asarray(X) if isinstance(X, np.ndarray) else None
-
-    def run(tol: float) -> np.ndarray:
-        M = cupyx.scipy.sparse.csr_matrix(scipy.sparse.csr_matrix(X)) if A is None else A
-        return cupyx.scipy.sparse.linalg.svds(M, k, tol=tol * unit, maxiter=30 * k + 300)[1].get()
-
-    # Its tolerance is absolute, on the squares of the values.
-    unit = 1.0
-    unit = float(run(1e30).min()) ** 2
-    return by_tolerance(run)
 
 
 def _randomized(X: Any, k: int, extra: int, iterations: int) -> np.ndarray:

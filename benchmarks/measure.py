@@ -34,6 +34,15 @@ def once(call: Call) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
+def briefly(call: Call) -> tuple[Any, float]:
+    """Like `once`, but repeat a quick call until the last library's threads have settled."""
+    end = time.perf_counter() + 2 * _SETTLE
+    result, best = once(call)
+    while time.perf_counter() < end:
+        best = min(best, once(call)[1])
+    return result, best
+
+
 def side_by_side(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]:
     """Return each call's best time. They take turns, so that all see the same background load."""
     best = dict.fromkeys(calls, math.inf)

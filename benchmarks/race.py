@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 import jsvd
 from benchmarks import contenders, measure
@@ -115,7 +116,7 @@ def _race(
         for setting, call in ladder:
             seconds, reached = math.inf, math.inf
             with contextlib.suppress(*_GAVE_UP):
-                result, seconds = measure.once(call)
+                result, seconds = measure.briefly(call)
                 reached = error(result)
                 trials.setdefault(name, []).append((seconds, reached))
             if reached <= goal and seconds < best.get(name, (math.inf,))[0]:
@@ -173,16 +174,19 @@ def _gradients(
 
 
 def _plot(examples: dict[str, tuple[str, Trials]], path: Path) -> None:
-    figure = Figure((10, 3.6 * math.ceil(len(examples) / 2)), layout="constrained")
+    figure = Figure((12, 3.6 * math.ceil(len(examples) / 2)), layout="constrained")
     names = list(dict.fromkeys(name for _, trials in examples.values() for name in trials))
     for i, (family, (label, trials)) in enumerate(examples.items()):
         axes = figure.add_subplot(math.ceil(len(examples) / 2), 2, i + 1)
         for name, points in trials.items():
             seconds, errors = np.transpose(points)
             marker = "*" if name == "jsvd" else "."
-            axes.loglog(seconds, errors, marker, c=f"C{names.index(name)}", ms=11, label=name)
+            axes.loglog(1e3 * seconds, errors, marker, c=f"C{names.index(name)}", ms=11, label=name)
         axes.axhline(1e-3 if family == "gradient" else 1e-4, color="grey", linewidth=0.7)
-        axes.set(xlabel="seconds, one run", ylabel="relative error")
+        axes.set(xlabel="milliseconds", ylabel="relative error")
         axes.set_title(f"{family}: {label}", fontsize=10, parse_math=False)
-        axes.legend(fontsize=8)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=90)
