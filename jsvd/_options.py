@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
             vectors. If you set it, running out returns the best estimate with
             `info.converged == False`. If you do not, running out is an error.
         init: An earlier state or result to start from, when `max_steps` is below 30. With more
-            steps a cold start is faster, and is taken. An empty state is a cold start too.
+            steps, or an empty state, the solver starts cold.
         axis_name: Inside `jax.shard_map`, the mesh axis over which the rows are split.
     """
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jsvd._failure import not_finite
 from jsvd._linalg import divide
-from jsvd._mesh import explicit_spec, on_mesh
+from jsvd._mesh import explicit_spec, on_mesh, split_axes
 from jsvd._operators.convert import (
     as_input,
     as_table,
@@ -71,8 +71,10 @@ def transform(state: SVDState, X: Any, *, whiten: bool = False) -> Array:
 
 
 def _stays_on_host(state: SVDState, X: Any) -> bool:
-    faster = is_scipy(X) or (isinstance(X, np.ndarray) and jax.default_backend() == "cpu")
-    return faster and not is_traced(state) and jax.process_count() == 1
+    if is_traced(state) or jax.process_count() > 1:
+        return False
+    whole_on_cpu = jax.default_backend() == "cpu" and not split_axes(state.components)[1]
+    return is_scipy(X) or (isinstance(X, np.ndarray) and whole_on_cpu)
 
 
 def _on_host(state: SVDState, X: Any, whiten: bool) -> np.ndarray:

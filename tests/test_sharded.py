@@ -52,6 +52,18 @@ def workload(X, C):
     return jax.grad(loss, has_aux=True)(X)
 
 
+def test_numpy_rows_leave_the_components_split():
+    X, mesh = decaying((30, 20)), mesh_of(AxisType.Auto)
+    state = jsvd.fit(X, K)
+    Vt = np.asarray(state.components)
+    state = state.replace(components=jax.device_put(Vt, NamedSharding(mesh, COLUMNS)))
+    assert relative_error(jsvd.transform(state, X), X @ Vt.T) < 1e-5
+    Z = gaussian(30_000, K)
+    rows = jsvd.inverse_transform(state, Z)
+    assert same_split(rows, mesh, COLUMNS)
+    assert relative_error(rows, Z @ Vt) < 1e-5
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [ROWS, COLUMNS])
 class TestMeshes:
