@@ -34,9 +34,9 @@ def once(call: Call) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
-def briefly(call: Call) -> tuple[Any, float]:
-    """Like `once`, but repeat a quick call until the last library's threads have settled."""
-    end = time.perf_counter() + 2 * _SETTLE
+def briefly(call: Call, seconds: float = 2 * _SETTLE) -> tuple[Any, float]:
+    """Like `once`, with the best time in `seconds`: by default, enough for threads to settle."""
+    end = time.perf_counter() + seconds
     result, best = once(call)
     while time.perf_counter() < end:
         best = min(best, once(call)[1])
@@ -51,11 +51,7 @@ def side_by_side(calls: Mapping[str, Call], rounds: int = 5) -> dict[str, float]
             if turn > 1 and best[name] > max(2, 4 * min(best.values())):
                 continue
             time.sleep(0 if on_gpu() else _SETTLE)
-            end = time.perf_counter() + 0.1
-            while True:
-                best[name] = min(best[name], once(call)[1])
-                if time.perf_counter() > end:
-                    break
+            best[name] = min(best[name], briefly(call, 0.1)[1])
     return best
 
 
