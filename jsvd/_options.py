@@ -57,7 +57,9 @@ def settings_for(shape: tuple[int, int], k: object, options: Options) -> Setting
     check_scalar("tol", tol, "iuf", lambda x: 0 <= x < 1, "a number from 0 up to 1")
     check_scalar("max_steps", max_steps, "iu", lambda x: 0 < x < 2**31, "a positive int32")
     k = checked_rank(k, min(m, n), f"the smaller side of X, which is {m} x {n}")
-    return Settings(k, _checked_key(options.get("key")), tol, max_steps, _start(options, n))
+    key, init = _checked_key(options.get("key")), _start(options, n)
+    # A warm start is of use only if steps are limited.
+    return Settings(k, key, tol, max_steps, None if max_steps is None else init)
 
 
 def is_integer(x: object) -> bool:

@@ -133,6 +133,7 @@ def test_mostly_empty_columns():
     check_state(X, state, True, weights, Z, implicit=True)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, jsvd.empty_state(300, 3))
     check_svd(X, jax.jit(lambda state: jsvd.svd(X, 3, init=state))(state))
+    check_svd(X, jax.jit(lambda state: jsvd.svd(X, 3, init=state, max_steps=29))(state))
     check_svd(X, jsvd.svd(X, 50))  # past the rank
 
 

@@ -95,8 +95,8 @@ def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Soluti
 
 
 def _warm_vectors(op: Operator, settings: Settings) -> Array | None:
-    """Return the warm start as k right vectors of `op`. It is of use only if steps are limited."""
-    if settings.init is None or settings.max_steps is None:
+    """Return the warm start, if any, as k right vectors of `op`."""
+    if settings.init is None:
         return None
     V = finite_or_zero(settings.init.conj().T).astype(op.dtype)[:, : settings.k]
     V = jnp.pad(V, ((0, 0), (0, settings.k - V.shape[1])))
