@@ -1,7 +1,6 @@
-"""Factorisations of tiny real matrices, in arrays whose last axis counts the lanes of a batch.
+"""Factorisations of small real matrices, in arrays whose last axis counts the lanes of a batch.
 
 Every operation is elementwise along that axis, so XLA vectorises it and spreads it over the cores.
-The barriers make it compute each intermediate once.
 """
 
 import jax.numpy as jnp
@@ -14,16 +13,34 @@ _MOST_SWEEPS = 30
 #: The size of the largest entry in a sweep, at which no fourth power overflows or underflows.
 _HEADROOM = 2.0**20
 
-_once = lax.optimization_barrier
+
+def stored(x: Array) -> Array:
+    """Return `x`, computed once.
+
+    XLA redoes a sum for each entry that reads it, even past a barrier, but never a division.
+    """
+    return x / jnp.where(jnp.isnan(x), x, 1)
+
+
+def sum_of_products(P: Array, Q: Array) -> Array:
+    """Sum `P * Q` over the first axis, unrolled, since XLA does not vectorise a reduction."""
+    terms = (p * q for p, q in zip(P, Q, strict=True))
+    return sum(terms, next(terms))
 
 
 def eliminate(G: Array) -> Array:
-    """Return the inverse `C` of `R`, where `G = R^T R`, by reducing `[G, I]` to `[R, C^T]`."""
-    rows: list[Array] = []
-    for j, row in enumerate(_beside_identity(G)):
-        row = row - sum(above[j] * above for above in rows)
-        rows.append(_once(row * _once(1 / jnp.sqrt(row[j]))))
-    return jnp.stack(rows, 1)[len(G) :]
+    """Return the inverse `C` of `R`, where `G = R^T R`, by reducing `[G, I]` to `[R, C^T]`.
+
+    Each column of `C^T` takes the place of the one that has just been eliminated.
+    """
+    index = np.arange(len(G))[:, None]
+
+    def step(M: Array, j: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_index_in_dim(M, j, keepdims=False)
+        row = stored(jnp.where(index == j, 1, row) * lax.rsqrt(lax.dynamic_index_in_dim(row, j)))
+        return jnp.where(index == j, 0, M) - row[:, None] * row, jnp.where(index <= j, row, 0)
+
+    return lax.scan(step, G, jnp.arange(len(G)))[1].swapaxes(0, 1)
 
 
 def jacobi(A: Array) -> tuple[Array, Array]:
@@ -41,7 +58,7 @@ def jacobi(A: Array) -> tuple[Array, Array]:
     partner = (moved + half) % (2 * half)
 
     def products(P: Array, Q: Array) -> Array:
-        return jnp.asarray(sum(P[:, i] * Q[:, i] for i in range(m)))
+        return sum_of_products(P.swapaxes(0, 1)[:m], Q.swapaxes(0, 1)[:m])
 
     def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         columns, largest = carry
@@ -50,9 +67,9 @@ def jacobi(A: Array) -> tuple[Array, Array]:
         negligible = jnp.minimum(a, b) <= (_HEADROOM * eps / 8) ** 2
         cosine, spread = jnp.where(negligible, 0, jnp.abs(c) * lax.rsqrt(a * b)), (b - a) / 2
         t = c / (spread + jnp.copysign(jnp.sqrt(spread**2 + c**2), spread))
-        t = _once(jnp.where(cosine > 2 * eps, t, 0))
+        t = stored(jnp.where(cosine > 2 * eps, t, 0))
         cos = 1 / jnp.sqrt(1 + t**2)
-        cos, sin = _once((jnp.tile(cos, (2, 1)), jnp.vstack([-t * cos, t * cos])))
+        cos, sin = stored(jnp.tile(cos, (2, 1))), stored(jnp.vstack([-t * cos, t * cos]))
         columns = cos[moved, None] * columns[moved] + sin[moved, None] * columns[partner]
         return columns, jnp.maximum(largest, jnp.maximum(cosine, jnp.abs(t)))
 
@@ -69,7 +86,7 @@ def jacobi(A: Array) -> tuple[Array, Array]:
     )[0][:n]
     length = jnp.sqrt((columns[:, m:] ** 2).sum(1))
     s, V = jnp.sqrt(products(columns, columns)) / length, columns[:, m:] / length[:, None]
-    s, V = _descending(*_once((s, V)))
+    s, V = _descending(stored(s), stored(V))
     return s / _HEADROOM * unit, V
 
 
@@ -79,7 +96,7 @@ def _descending(s: Array, vectors: Array) -> tuple[Array, Array]:
     rank = jnp.sum((s > s[:, None]) | ((s == s[:, None]) & (index < index[:, None])), 1)
 
     def placed(items: Array) -> Array:
-        return jnp.asarray(sum((r == index) * x for r, x in zip(rank, items, strict=True)))
+        return sum_of_products(rank[:, None] == index, items)
 
     return placed(s), placed(vectors[:, :, None])
 

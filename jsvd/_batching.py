@@ -53,6 +53,18 @@ def _even_tile(size: int, tile: int) -> int | None:
     return next((t for t in range(min(tile, size), tile // 3, -1) if size % t == 0), tile)
 
 
+def mend_lanes(f: _Function, stack: Array, results: Any, failed: Array) -> Any:
+    """Replace `results` by `f` of the matrix in `stack`, for each lane that has `failed`."""
+
+    def mend(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        results, failed = carry
+        lane = failed.argmax()
+        results = jax.tree.map(lambda old, new: old.at[lane].set(new), results, f(stack[lane]))
+        return results, failed.at[lane].set(False)
+
+    return lax.while_loop(lambda carry: carry[1].any(), mend, (results, failed))[0]
+
+
 def told_lanes(f: _Function) -> _Function:
     """Return `f` with its first argument set to the size of the nearest `vmap`, or else to 1."""
 

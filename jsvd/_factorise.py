@@ -1,7 +1,7 @@
 """Factorisations of small matrices.
 
-Each is one call of LAPACK or its kin. For a large batch of tiny real matrices on the CPU, the calls
-cost far more than their arithmetic, and a form that works on all lanes at once takes over.
+Each is one call of LAPACK or its kin. For a batch of small real matrices on the CPU, the calls cost
+far more than their arithmetic, and a form that works on all lanes at once takes over.
 """
 
 from collections.abc import Callable
@@ -13,13 +13,18 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._across import eliminate, jacobi
-from jsvd._batching import in_tiles, with_rule
-from jsvd._sums import adjoint
+from jsvd._batching import in_tiles, mend_lanes, with_rule
+from jsvd._sums import adjoint, dot
+from jsvd._tridiagonal import polished, rough_eigenpairs
 
-#: The longest side at which working across the lanes is faster, for an SVD and for the rest.
-TINY_SVD, TINY_EIGH = 16, 10
+_Factorise = Callable[[Array], Any]
+
+#: The longest side at which working across the lanes is faster.
+TINY_SVD, SMALL_CHOLESKY, SMALL_EIGH = 16, 32, 64
 #: Fewer lanes than this do not fill the vector units, nor repay the fixed cost of an operation.
 MANY_LANES = 32
+#: Eigenvalues this far apart, relative to the largest, have vectors that a Newton step can correct.
+_FAR_APART = 0.01
 
 
 def finite_or_zero(A: Array) -> Array:
@@ -34,20 +39,34 @@ def right_svd(A: Array) -> tuple[Array, Array]:
         _, s, Vt = jnp.linalg.svd(A, full_matrices=False)
         return s, adjoint(Vt)
 
-    return _batched(one, jacobi if len(A) <= TINY_SVD else None, finite_or_zero(A))
+    across = _lanes_last(jacobi) if len(A) <= TINY_SVD else None
+    return _batched(one, across, finite_or_zero(A))
 
 
-def eigh_descending(A: Array, definite: bool = False) -> tuple[Array, Array]:
-    """Return the eigenvalues, largest first, and eigenvectors from the lower triangle of `A`.
+def eigh_descending(A: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues, largest first, and eigenvectors from the lower triangle of `A`."""
+    return _batched(_eigh, None, finite_or_zero(A))
 
-    `definite` says that `A` is whole, and has no negative eigenvalue beyond rounding.
-    """
+
+def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
+    """Like `eigh_descending`, for the first `count` pairs of a whole, semidefinite `A`."""
 
     def one(A: Array) -> tuple[Array, Array]:
-        vectors, values = lax.linalg.eigh(-A, symmetrize_input=False)
-        return -values, vectors
+        all_values, all_vectors = _eigh(A)
+        values, V = all_values[:count], all_vectors[:, :count]
+        # Rounding leaves a little of every large pair in each small one, which adds up to more
+        # than a residual may. A Newton step removes it.
+        gaps = values - all_values[:, None]
+        gaps = jnp.where(jnp.abs(gaps) > _FAR_APART * values[0], gaps, jnp.inf)
+        angles = dot(adjoint(all_vectors), dot(A, V) - V * values) * (1 / gaps)
+        return values, V + dot(all_vectors, angles)
 
-    return _batched(one, jacobi if definite and len(A) <= TINY_EIGH else None, finite_or_zero(A))
+    def across(A: Array) -> tuple[Array, Array]:
+        values, V = _lanes_last(lambda A: rough_eigenpairs(A, count))(A)
+        V, good = polished(A, values, V)
+        return mend_lanes(in_tiles(one, 1), A, (values, V), ~good)
+
+    return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, finite_or_zero(A))
 
 
 def inverse_cholesky(G: Array) -> Array:
@@ -58,19 +77,36 @@ def inverse_cholesky(G: Array) -> Array:
         identity = np.eye(len(G), dtype=G.dtype)
         return adjoint(lax.linalg.triangular_solve(L, identity, left_side=True, lower=True))
 
-    return _batched(one, eliminate if len(G) <= TINY_EIGH else None, G)
+    return _batched(one, _lanes_last(eliminate) if len(G) <= SMALL_CHOLESKY else None, G)
 
 
-def _batched(one: Callable[[Array], Any], across: Callable[[Array], Any] | None, A: Array) -> Any:
-    """Return `one(A)`. `across` does the same for an array whose last axis counts the lanes."""
+def _eigh(A: Array) -> tuple[Array, Array]:
+    vectors, values = lax.linalg.eigh(-A, symmetrize_input=False)
+    return -values, vectors
+
+
+def _batched(one: _Factorise, across: _Factorise | None, A: Array) -> Any:
+    """Return `one(A)`. `across` does the same for a stack of real matrices."""
 
     def on_cpu(A: Array) -> Any:
         if across is None or len(A) < MANY_LANES or jnp.iscomplexobj(A):
             # jaxlib 0.10.2 can deadlock when batched LAPACK calls run side by side.
             return jax.vmap(in_tiles(one, 1))(A)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), across(jnp.moveaxis(A, 0, -1)))
+        return across(A)
 
     def rule(size: int, axes: Any, A: Array) -> Any:
         return lax.platform_dependent(A, cpu=on_cpu, default=jax.vmap(one))
 
     return with_rule(one, rule)(A)
+
+
+def _lanes_last(f: _Factorise) -> _Factorise:
+    """Apply `f` to a stack with its lanes on the last axis."""
+
+    def moved(A: Array) -> Any:
+        # Whole vectors, and an odd number of them so that rows fall in different cache sets.
+        padded = jnp.concatenate([A, A[: (8 - len(A)) % 16]])
+        result = f(jnp.moveaxis(padded, 0, -1))
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0)[: len(A)], result)
+
+    return moved

@@ -15,20 +15,20 @@ def _choose_forced(op, settings, sharp, lanes):
     plan = _choose(op, settings, sharp, lanes)
     if _forced.value is None:
         return plan
-    return _plan(_forced.value, op, settings)._replace(tile=plan.tile if lanes < 3 else None)
+    return _plan(_forced.value, op, settings, sharp)._replace(tile=plan.tile if lanes < 3 else None)
 
 
-def _plan(method, op, settings):
+def _plan(method, op, settings, sharp):
     n, k = op.shape[1], settings.k
     if method == "direct":
         assert op.has_entries
         return choose.Plan(direct=True)
     if method == "eigh":
-        return choose.Plan(explicit=True)
+        return choose.by_eigh(n, k, sharp)
     if method == "filtered":
         width = choose.filter_width(n, k)
         assert width is not None, "the matrix is too small for a filter"
-        return choose.Plan(width=width, fallback=choose.Plan(explicit=True))
+        return choose.Plan(width=width, fallback=choose.by_eigh(n, k, sharp))
     basis = choose.lanczos_basis(n, k, block=8, product=1e-3)
     assert basis is not None, "the matrix is too small for Lanczos"
     if method == "gram":

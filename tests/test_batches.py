@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import jsvd
+from jsvd._tridiagonal import polished, rough_eigenpairs
 
 from oracles import (
     SHAPE,
     K,
+    check_rows,
     check_state,
     check_svd,
     decaying,
@@ -53,7 +55,14 @@ def stack(count, shape, k, dtype=np.float32):
 
 @pytest.mark.parametrize(
     ("count", "shape", "k"),
-    [(500, (8, 8), 2), (67, (7, 13), 7), (67, (70, 9), 3), (1200, (20, 20), 3), (307, SHAPE, K)],
+    [
+        (500, (8, 8), 2),
+        (67, (7, 13), 7),
+        (67, (70, 9), 3),
+        (1200, (20, 20), 3),
+        (99, (40, 50), 24),
+        (307, SHAPE, K),
+    ],
 )
 def test_every_lane_keeps_the_contract(count, shape, k):
     X = stack(count, shape, k)
@@ -81,6 +90,23 @@ def test_thousands_of_lanes():
     X = gaussian(5000, 20, 20)
     values = jax.vmap(lambda X: jsvd.svdvals(X, 3))(X)
     np.testing.assert_allclose(values, np.linalg.svd(X.astype(float))[1][:, :3], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_eigenvectors_across_lanes_need_no_fallback(dtype, x64):
+    # LAPACK would mend a wrong result, and hide that the fast method is broken.
+    X = decaying((30, 20), dtype=dtype) + 0.01 * gaussian(40, 30, 20, dtype=dtype)
+    X[1], X[2] = embedded(np.diag(np.arange(20)), (30, 20)), np.eye(30, 20)
+    G = X.mT @ X
+    values, V = rough_eigenpairs(G.transpose(1, 2, 0), 7)
+    V, good = polished(G, values.T, V.transpose(2, 0, 1))
+    assert good[1]
+    assert not good[2]
+    assert good.sum() >= 36
+    expected, eps = np.linalg.eigvalsh(G.astype(float))[:, :-8:-1], np.finfo(dtype).eps
+    assert np.all(abs(values.T - expected) <= 10 * eps * expected[:, :1])
+    for vectors in V[good]:
+        check_rows(vectors.T)
 
 
 def test_only_the_weights_are_batched():

@@ -1,5 +1,7 @@
 """The forward contract, on hard inputs, for every method and every kind of input."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,6 @@ import jsvd
 from oracles import (
     SHAPE,
     K,
-    check_rows,
     check_state,
     check_svd,
     check_values,
@@ -254,12 +255,19 @@ def test_eckart_young_mirsky(method):
 
 
 @using("eigh")
+def test_nothing_left_after_the_first_round(method):
+    # Equal rows of small integers can deflate to a Gram matrix that is exactly zero.
+    for row in itertools.product([-2, 0, 1, 3], repeat=4):
+        X = np.tile(np.float32(row), (2000, 1))
+        check_svd(X, jsvd.svd(X, 2))
+
+
+@using("eigh")
 def test_many_rounds_at_large_k(method):
     graded = [np.logspace(0, -decades, 240) for decades in (4, 6, 7.7, 9, 11)]
     deficient = [np.linspace(1, 0.01, rank) for rank in (20, 90, 124)]
     for seed, values in enumerate(graded + deficient):
         X = planted(values, (260, 240), seed)
-        U, s, Vt = jsvd.svd(X, 130)
-        check_values(s, reference(X, 130)[1])
-        check_rows(U.T)
-        check_rows(Vt)
+        check_svd(X, jsvd.svd(X, 130))
+    X = gaussian(260, 100) @ gaussian(100, 240, seed=1)
+    check_svd(X, jsvd.svd(X, 130))

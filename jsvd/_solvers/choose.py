@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from jsvd._factorise import MANY_LANES, TINY_EIGH, TINY_SVD
+from jsvd._factorise import MANY_LANES, SMALL_EIGH, TINY_SVD
 from jsvd._operators.dense import Dense, dense_cost
 from jsvd._operators.operator import Operator, gram_cost
 from jsvd._options import Settings
@@ -24,6 +24,8 @@ _MOST_WIDE_TURNS = 8
 _FEWEST_TURNS = 4
 #: The largest order that OpenBLAS diagonalises on one thread.
 _SERIAL_EIGH = 63
+#: The entries that a factorisation across the lanes can keep in the cores' own caches.
+_NEAR_CACHE = 2**19
 #: Up to this order a full `eigh` is the fallback: it is seldom run, and quick to compile.
 _LARGEST_FALLBACK_EIGH = 256
 
@@ -36,12 +38,13 @@ class Plan(NamedTuple):
     basis: Basis | None = None  # for Lanczos
     warm: Basis | None = None  # for a first round from a warm start
     width: int | None = None  # of the block, for filtered iteration
+    leading: int | None = None  # how many pairs of an `eigh` to keep, or None for all
     fallback: "Plan | None" = None  # for where that gives up
     tile: int | None = 1  # how many lanes of a `vmap` to solve at once, or None for all
 
     def count(self, n: int) -> int:
         """Return how many vectors the method finds, in a space of dimension `n`."""
-        return self.width or (self.basis.keep if self.basis else n)
+        return self.width or self.leading or (self.basis.keep if self.basis else n)
 
 
 def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
@@ -69,7 +72,7 @@ def _alone(op: Operator, k: int, sharp: bool) -> dict[Plan, float]:
 
     product, block = op.matrix.cost, _block(op, k)
     basis = lanczos_basis(n, k, block, product(block))
-    full_eigh = {Plan(explicit=True): 3e-5 + gram_cost(m, n) + _eigh_cost(n)}
+    full_eigh = {by_eigh(n, k, sharp): 3e-5 + gram_cost(m, n) + _eigh_cost(n)}
     if basis is None:
         return full_eigh
 
@@ -91,29 +94,39 @@ def _together(
     """Return the plans whose every operation works on many lanes, with their costs for one."""
     (m, n), width = op.shape, filter_width(op.shape[1], settings.k)
     across = lanes >= MANY_LANES and op.dtype.kind == "f"
-    if alone.direct and across and max(m, n) <= TINY_SVD:
-        return {Plan(direct=True, tile=CACHE // (n**2 * (m + n))): 0}
 
-    def tile(columns: int) -> int:
-        return max(1, CACHE // 4 // (m * n + 8 * (m + n) * columns))
-
-    def eigh(order: int) -> float:
-        return 4e-9 * order**3 if across and order <= TINY_EIGH else _eigh_cost(order)
+    def tiled(plan: Plan, order: int) -> tuple[Plan, float]:
+        """Return `plan` with a tile that stays in cache, and the cost of one `eigh` in it."""
+        count = plan.count(n)
+        fitting = CACHE // (m * n + 8 * (m + n) * count)
+        tile = min(fitting // 2, _NEAR_CACHE // order**2)
+        if across and order <= SMALL_EIGH and tile >= MANY_LANES:
+            return plan._replace(tile=tile), 2.4e-10 * order**3 + 1.3e-8 * order * count
+        return plan._replace(tile=max(1, fitting // 4)), _eigh_cost(order)
 
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
-    forming = gram_cost(m, n) + 3e-9 * m * n
+    forming, full = gram_cost(m, n) + 3e-9 * m * n, by_eigh(n, settings.k, sharp)
+    if alone.direct and across and max(m, n) <= TINY_SVD:
+        work = n**2 * (m + n)
+        costs[Plan(direct=True, tile=CACHE // work)] = 1.4e-9 * work
     if gram:
-        costs[Plan(explicit=True, tile=tile(n))] = start + forming + eigh(n) + 2e-8 * n**2
+        plan, eigh = tiled(full, n)
+        costs[plan] = start + forming + eigh + 6e-7 + 2e-8 * n * plan.count(n)
     # Filters have no estimate to give when steps run out.
     if settings.max_steps is None and width and not (sharp and width < alone.count(n)):
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
-        plan = Plan(width=width, fallback=Plan(explicit=True) if cheap else alone, tile=tile(width))
-        shared = start + 1.3 * eigh(width) + (20 * op.matrix.cost(settings.k) if sharp else 0)
+        plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone), width)
+        shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
         costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
         if gram:
-            searching = 4 * dense_cost(n, n, width) + 6e-8 * n * width
+            searching = 4 * dense_cost(n, n, width) + 5e-8 * n * width
             costs[plan._replace(explicit=True)] = shared + forming + searching
     return costs
+
+
+def by_eigh(n: int, k: int, sharp: bool) -> Plan:
+    """With the whole spectrum, the derivative's solve is a division."""
+    return Plan(explicit=True, leading=None if sharp else min(n, k + 1))
 
 
 def _block(op: Operator, k: int) -> int:

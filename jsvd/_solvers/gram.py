@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._factorise import eigh_descending
+from jsvd._factorise import leading_eigenpairs
 from jsvd._linalg import norm, project_out
 from jsvd._operators.operator import Normal
-from jsvd._solvers.ritz import Ritz
+from jsvd._solvers.ritz import Ritz, above
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
@@ -43,7 +43,7 @@ class Gram(NamedTuple):
 
 
 def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
-    """Find every eigenpair of `G` outside the locked vectors of `ritz`."""
+    """Fill `ritz` with the leading eigenpairs of `G` outside its locked vectors."""
     locked = ritz.locked_vectors[:k].T
 
     def deflate(_: Array, G: Array) -> Array:
@@ -52,8 +52,7 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     # Twice, since the first leaves rounding along the locked vectors that may outweigh the rest.
     G = lax.fori_loop(0, jnp.where(ritz.locked > 0, 2, 0), deflate, G)
     # The shift lifts the locked directions above the spectrum, so that they come first.
-    bound = norm(G)
-    shift = jnp.where(bound > 0, 2 * bound, 1) * dot(locked, adjoint(locked))
-    values, vectors = eigh_descending(G + shift, definite=True)
+    shift = dot(locked * above(norm(G), k), adjoint(locked))
+    values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
     ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsvd._factorise import eigh_descending
+from jsvd._factorise import eigh_descending, leading_eigenpairs
 from jsvd._pytree import pytree, static
 from jsvd._tolerances import tolerances
 
@@ -52,6 +52,13 @@ class Ritz(NamedTuple):
         )
 
 
+def above(bound: Array, count: int) -> Array:
+    """Return shifts that lift vectors above a spectrum within `bound`, with no ties among them."""
+    # Their rounding reaches the other values, so they are tiny even if the spectrum is all zeros.
+    bound = jnp.where(bound > 0, bound, tolerances(bound.dtype).eps ** 4)
+    return bound * np.linspace(2, 1.5, count, dtype=bound.dtype)
+
+
 def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple[Array, Array]:
     """Diagonalise the active part of `T = Q^H X^H X Q`, which is zero in the locked columns.
 
@@ -63,9 +70,9 @@ def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple
     identity = np.eye(len(T), dtype=bool)
     T = jnp.where(is_empty[:, None], 0, T)
     bound = jnp.max((jnp.abs(T) + jnp.abs(T).T).sum(0))  # a `T` of rounding noise is indefinite
-    bound = jnp.where(bound > 0, 2 * bound, 1)
-    T = T + identity * (bound * is_locked - bound * is_empty)
-    values, S = eigh_descending(T, definite=filled is None)
+    shifts = above(bound, len(T))
+    T = T + identity * (shifts * is_locked - shifts * is_empty)
+    values, S = leading_eigenpairs(T, len(T)) if filled is None else eigh_descending(T)
     S = jnp.where(is_locked | is_locked[:, None], identity, S)
     return jnp.maximum(values, 0), S
 
