@@ -9,9 +9,9 @@ from jax import Array
 
 from jsvd._mesh import split_axes
 from jsvd._operators import formats
-from jsvd._operators.chunks import aligned_empty
 from jsvd._operators.dense import Dense, computing_type
 from jsvd._operators.free import LinearOperator
+from jsvd._operators.layout import aligned_empty
 from jsvd._operators.matrix import Matrix, Table
 from jsvd._operators.prepared import SparseMatrix, gather_values
 from jsvd._pytree import is_traced

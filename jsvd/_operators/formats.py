@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._operators.chunks import Chunks, chunk_count, chunk_width, lay_out
+from jsvd._operators.chunks import Chunks
 from jsvd._operators.dense import computing_type
+from jsvd._operators.layout import chunk_counts, chunk_width, lay_out
 from jsvd._operators.prepared import SparseMatrix, gather_values
 from jsvd._operators.sparse import Sparse
 from jsvd._pytree import is_traced
@@ -114,7 +115,7 @@ def _chunks(X: Any, padded: bool) -> Chunks:
     """Lay out the compressed axis of a CSR or CSC matrix."""
     lines, lengths = len(X.indptr) - 1, np.diff(X.indptr)
     width = _PADDED_WIDTH if padded else chunk_width(lengths)
-    count = chunk_count(X.indptr, width)
+    count = max(1, int(chunk_counts(X.indptr, width).sum()))
     if padded:
         count = padded_size(count, least=max(256, 2 * lines if X.format == "csr" else 0))
     longest = int(lengths.max())

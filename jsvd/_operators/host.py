@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jsvd._operators.chunks import LONGEST_PLAIN, aligned_empty
 from jsvd._operators.formats import canonical
+from jsvd._operators.layout import LONGEST_PLAIN, aligned_empty
 from jsvd._threads import serial_lapack
 
 #: The entries of a block of rows: it stays in cache, and repays a thread.

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsvd._failure import not_finite
-from jsvd._operators.chunks import aligned_empty
 from jsvd._operators.convert import as_input, check_shape, is_scipy, is_sparse, require_entries
 from jsvd._operators.dense import Dense, computing_type
 from jsvd._operators.formats import as_scipy, canonical, padded_from_scipy, padded_size
+from jsvd._operators.layout import aligned_empty
 from jsvd._operators.matrix import Table
 
 #: A tile holds about this many entries: enough for fast products, and small beside memory.
