@@ -67,6 +67,7 @@ def orthonormalise(
     """
     eps, width, kind = tolerances(W.dtype).eps, W.shape[1], (W.shape, W.dtype)
     identity = np.eye(width, dtype=W.dtype)
+    underflow = np.finfo(W.dtype).tiny / eps**2  # a smaller sum of squares may have lost terms
 
     def one_pass(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         W, shifted, _, i = carry
@@ -81,7 +82,8 @@ def orthonormalise(
         # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
         growth = largest(abs2(C).sum(0))
         broke = ~jnp.isfinite(growth)
-        clean = ~shifted & (growth < jnp.where(rough, 0.01 / eps, 8)) & jnp.all(removed <= kept)
+        exact = jnp.all(removed + underflow <= kept)
+        clean = ~shifted & (growth < jnp.where(rough, 0.01 / eps, 8)) & exact
         W = dot(W, unit[:, None] * jnp.where(broke, identity, C))
         again = over_lanes(~clean & ~jnp.any(jnp.isnan(unit)))
         stir = lambda W: W + ~clean * eps * noise(fold(seed, i), *kind)  # noqa: E731

@@ -1,7 +1,5 @@
 """The forward contract, on hard inputs, for every method and every kind of input."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jsvd
+from jsvd._linalg import orthonormalise
 
 from oracles import (
     SHAPE,
@@ -20,6 +19,7 @@ from oracles import (
     check_values,
     decaying,
     embedded,
+    exact,
     gaussian,
     hard_matrices,
     planted,
@@ -256,10 +256,15 @@ def test_eckart_young_mirsky(method):
 
 @using("eigh")
 def test_nothing_left_after_the_first_round(method):
-    # Equal rows of small integers can deflate to a Gram matrix that is exactly zero.
-    for row in itertools.product([-2, 0, 1, 3], repeat=4):
-        X = np.tile(np.float32(row), (2000, 1))
-        check_svd(X, jsvd.svd(X, 2))
+    # Equal rows of small integers deflate to zero, or to rounding along the locked vector alone.
+    for row in np.random.default_rng(0).integers(-2, 3, (150, 16)):
+        for X in np.tile(row, (512, 1)), np.tile(row * (row > 1), (512, 1)):
+            check_svd(X, jsvd.svd(X, 6))
+
+
+def test_orthonormal_where_squares_underflow():
+    Q = exact(orthonormalise(jnp.asarray(gaussian(200, 8) * 3e-19), jnp.uint32(0)))
+    np.testing.assert_allclose(Q.T @ Q, np.eye(8), atol=2e-6)
 
 
 @using("eigh")

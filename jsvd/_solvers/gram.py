@@ -44,15 +44,16 @@ class Gram(NamedTuple):
 
 def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     """Fill `ritz` with the leading eigenpairs of `G` outside its locked vectors."""
-    locked = ritz.locked_vectors[:k].T
+    locked, rounding = ritz.locked_vectors[:k].T, tolerances(G.dtype).eps * norm(G)
 
     def deflate(_: Array, G: Array) -> Array:
         return project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
 
     # Twice, since the first leaves rounding along the locked vectors that may outweigh the rest.
     G = lax.fori_loop(0, jnp.where(ritz.locked > 0, 2, 0), deflate, G)
-    # The shift lifts the locked directions above the spectrum, so that they come first.
-    shift = dot(locked * above(norm(G), k), adjoint(locked))
+    # The shift lifts the locked directions above the spectrum and above what deflation left along
+    # them, so that they come first and stay apart.
+    shift = dot(locked * above(norm(G) + rounding, k), adjoint(locked))
     values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
     ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

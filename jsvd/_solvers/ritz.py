@@ -54,8 +54,8 @@ class Ritz(NamedTuple):
 
 def above(bound: Array, count: int) -> Array:
     """Return shifts that lift vectors above a spectrum within `bound`, with no ties among them."""
-    # Their rounding reaches the other values, so they are tiny even if the spectrum is all zeros.
-    bound = jnp.where(bound > 0, bound, tolerances(bound.dtype).eps ** 4)
+    # The least shift is far from underflow, and its rounding far below any value that counts.
+    bound = jnp.maximum(bound, tolerances(bound.dtype).eps ** 4)
     return bound * np.linspace(2, 1.5, count, dtype=bound.dtype)
 
 
