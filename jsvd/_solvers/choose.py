@@ -159,11 +159,11 @@ def filter_width(n: int, k: int) -> int | None:
 
 def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     """Size the basis for products that take `product` seconds; None if n leaves it no room."""
-    keep = k + max(block, k // 4)
+    keep = k + max(block, k // 8)
     # A check costs an `eigh`, and a late one wastes turns. This stride balances the two.
     rough = keep + max(6 * block, k)
     turn = product + _turn_cost(n, block, rough)
-    stride = min(12, round(math.sqrt(_expected_turns(k, block) * _eigh_cost(rough) / turn)) or 1)
+    stride = min(4, round(math.sqrt(_expected_turns(k, block) * _eigh_cost(rough) / turn / 2)) or 1)
     turns = stride * math.ceil(max(6, 0.6 * k / block) / stride)
     # Small orders keep LAPACK on one thread, and so out of XLA's way inside `jit` too.
     most = (
