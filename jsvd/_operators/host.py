@@ -44,9 +44,11 @@ def sparse_product(X: Any, rows: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray
     V = np.ascontiguousarray(rows.conj().T, _summing_type(dtype, long_sums))
 
     def block(start: int, stop: int) -> np.ndarray:
-        entries = slice(indptr[start], indptr[stop])
-        arrays = data[entries], indices[entries], indptr[start : stop + 1] - indptr[start]
-        return type(X)(arrays, shape=(stop - start, len(V))) @ V
+        entries, part = slice(indptr[start], indptr[stop]), type(X)((stop - start, len(V)))
+        # The constructor would copy these views.
+        part.data, part.indices = data[entries], indices[entries]
+        part.indptr = indptr[start : stop + 1] - indptr[start]
+        return part @ V
 
     return _by_blocks(block, (m, len(rows)), dtype, X.nnz)
 
@@ -76,5 +78,7 @@ def _by_blocks(
     else:
         threads = min(len(starts), os.cpu_count() or 1)
         with serial_lapack(), ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, (starts[i::threads] for i in range(threads))))
+            others = pool.map(fill, (starts[i::threads] for i in range(1, threads)))
+            fill(starts[::threads])
+            list(others)
     return result
