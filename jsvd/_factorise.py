@@ -20,7 +20,7 @@ from jsvd._tridiagonal import polished, rough_eigenpairs
 _Factorise = Callable[[Array], Any]
 
 #: The longest side at which working across the lanes is faster.
-TINY_SVD, SMALL_CHOLESKY, SMALL_EIGH = 16, 32, 64
+TINY_SVD, SMALL_CHOLESKY, SMALL_EIGH = 16, 32, 128
 #: Fewer lanes than this do not fill the vector units, nor repay the fixed cost of an operation.
 MANY_LANES = 32
 #: Eigenvalues this far apart, relative to the largest, have vectors that a Newton step can correct.

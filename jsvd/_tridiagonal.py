@@ -16,6 +16,8 @@ from jsvd._tolerances import tolerances
 
 _Pair = tuple[Array, Array]
 
+#: Up to this order, a second loop would save less than it takes to compile.
+_ONE_LOOP = 32
 #: Vectors that overlap by more may be copies of each other.
 _MOST_OVERLAP = 0.5
 #: The residual that LAPACK also reaches, in eps times the largest eigenvalue.
@@ -59,6 +61,8 @@ def polished(A: Array, values: Array, V: Array) -> _Pair:
 
 def _tridiagonalise(A: Array) -> tuple[Array, Array, Array]:
     """Return the diagonal, the entries beside it, and the `v` of each reflection `I - v v^T`."""
+    if len(A) == 1:
+        return A[0], A[0, :0], A[:0]
     index, least = np.arange(len(A))[:, None], tolerances(A.dtype).eps ** 4
 
     def step(A: Array, j: Array) -> tuple[Array, tuple[Array, Array, Array]]:
@@ -71,8 +75,12 @@ def _tridiagonalise(A: Array) -> tuple[Array, Array, Array]:
         w = stored(Av - stored(sum_of_products(Av, v)) / 2 * v)
         return A - v[:, None] * w - w[:, None] * v, (diagonal, beside, v)
 
-    A, found = lax.scan(step, A, jnp.arange(len(A) - 1))
-    return jnp.vstack([found[0], A[-1, -1]]), found[1], found[2]
+    # A loop has one shape, so a large matrix goes on in a new one when it is half done.
+    done = len(A) // 2 if len(A) > _ONE_LOOP else len(A) - 1
+    A, first = lax.scan(step, A, jnp.arange(done))
+    diagonal, beside, v = _tridiagonalise(A[done:, done:])
+    rest = diagonal, beside, jnp.pad(v, ((0, 0), (done, 0), (0, 0)))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), first, rest)
 
 
 def _pivot(before: Array, shifted: Array, beside: Array) -> Array:
