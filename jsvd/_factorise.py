@@ -49,7 +49,8 @@ def eigh_descending(A: Array) -> tuple[Array, Array]:
 
 
 def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
-    """Like `eigh_descending`, for the first `count` pairs of a whole, semidefinite `A`."""
+    """Like `eigh_descending`, for `count` pairs of a whole `A`, semidefinite but for rounding."""
+    A = finite_or_zero((A + adjoint(A)) / 2)
 
     def one(A: Array) -> tuple[Array, Array]:
         all_values, all_vectors = _eigh(A)
@@ -57,7 +58,8 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
         # Rounding leaves a little of every large pair in each small one, which adds up to more
         # than a residual may. A Newton step removes it.
         gaps = values - all_values[:, None]
-        gaps = jnp.where(jnp.abs(gaps) > _FAR_APART * values[0], gaps, jnp.inf)
+        far = _FAR_APART * jnp.abs(all_values).max() + jnp.finfo(A.dtype).tiny
+        gaps = jnp.where(jnp.abs(gaps) > far, gaps, jnp.inf)
         angles = dot(adjoint(all_vectors), dot(A, V) - V * values) * (1 / gaps)
         return values, V + dot(all_vectors, angles)
 
@@ -66,7 +68,7 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
         V, good = polished(A, values, V)
         return mend_lanes(in_tiles(one, 1), A, (values, V), ~good)
 
-    return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, finite_or_zero(A))
+    return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, A)
 
 
 def inverse_cholesky(G: Array) -> Array:

@@ -262,6 +262,15 @@ def test_nothing_left_after_the_first_round(method):
             check_svd(X, jsvd.svd(X, 6))
 
 
+def test_centring_leaves_only_rounding():
+    # The Gram matrix of these products is neither symmetric nor semidefinite.
+    for row in np.random.default_rng(0).uniform(0.5, 1.5, (10, 7)).astype("f"):
+        X = np.tile(row, (300, 1))
+        state = jsvd.fit(scipy.sparse.csr_array(X), 3, center=True)
+        check_rows(state.components)
+        check_values(state.singular_values, np.zeros(3), np.linalg.norm(X))
+
+
 def test_orthonormal_where_squares_underflow():
     Q = exact(orthonormalise(jnp.asarray(gaussian(200, 8) * 3e-19), jnp.uint32(0)))
     np.testing.assert_allclose(Q.T @ Q, np.eye(8), atol=2e-6)

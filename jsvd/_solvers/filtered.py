@@ -14,7 +14,7 @@ from jsvd._batching import over_lanes
 from jsvd._linalg import abs2, largest, orthonormalise, project_out
 from jsvd._random import fold, noise
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
-from jsvd._sums import adjoint, dot, inner
+from jsvd._sums import dot, inner
 from jsvd._tolerances import tolerances
 
 #: The least relative gap between squared values. A narrower cluster could hide a larger value.
@@ -71,7 +71,7 @@ def filtered(
             lambda carry: carry[1] > 0, one_filter, (block, jnp.int32(_MOST_FILTERS))
         )[0]
         T = jnp.where(active & active[:, None], inner(Q, W), 0)
-        values, S = rayleigh_ritz((T + adjoint(T)) / 2, ritz.locked)
+        values, S = rayleigh_ritz(T, ritz.locked)
         error = jnp.sqrt(abs2(dot(W - dot(Q, T), S)).sum(0))
         # No filter removes the rounding of the product itself.
         rounding = 2 * limits.eps * jnp.sqrt(values * jnp.max(values * active))
