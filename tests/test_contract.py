@@ -14,6 +14,7 @@ from jsvd._linalg import orthonormalise
 from oracles import (
     SHAPE,
     K,
+    check_rows,
     check_state,
     check_svd,
     check_values,
