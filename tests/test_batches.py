@@ -109,6 +109,14 @@ def test_eigenvectors_across_lanes_need_no_fallback(dtype, x64):
         check_rows(vectors.T)
 
 
+def test_a_batch_of_batches():
+    X = stack(66, (24, 20), 8)
+    results = jax.vmap(jax.vmap(lambda X: jsvd.svd(X, 8)))(X.reshape(2, 33, 24, 20))
+    flat = jax.tree.map(lambda x: x.reshape(66, *x.shape[2:]), results)
+    for matrix, result in zip(X, lanes(flat), strict=True):
+        check_svd(matrix, result)
+
+
 def test_only_the_weights_are_batched():
     X, weights = decaying((40, 24)) + 2, np.random.default_rng(0).integers(0, 3, (40, 40))
     states = jax.vmap(lambda w: jsvd.fit(X, 3, center=True, weights=w))(weights)

@@ -125,7 +125,7 @@ def _together(
 
 
 def by_eigh(n: int, k: int, sharp: bool) -> Plan:
-    """With the whole spectrum, the derivative's solve is a division."""
+    """Diagonalise the Gram matrix. With all its pairs, the derivative's solve is a division."""
     return Plan(explicit=True, leading=None if sharp else min(n, k + 1))
 
 
