@@ -95,9 +95,9 @@ def _together(
     (m, n), width = op.shape, filter_width(op.shape[1], settings.k)
     across = lanes >= MANY_LANES and op.dtype.kind == "f"
 
-    def tiled(plan: Plan, order: int) -> tuple[Plan, float]:
+    def tiled(plan: Plan) -> tuple[Plan, float]:
         """Return `plan` with a tile that stays in cache, and the cost of one `eigh` in it."""
-        count = plan.count(n)
+        order, count = plan.width or n, plan.count(n)
         fitting = CACHE // (m * n + 8 * (m + n) * count)
         tile = min(fitting // 2, _NEAR_CACHE // order**2)
         if across and order <= SMALL_EIGH and tile >= MANY_LANES:
@@ -110,12 +110,12 @@ def _together(
         work = n**2 * (m + n)
         costs[Plan(direct=True, tile=CACHE // work)] = 1.4e-9 * work
     if gram:
-        plan, eigh = tiled(full, n)
+        plan, eigh = tiled(full)
         costs[plan] = start + forming + eigh + 6e-7 + 2e-8 * n * plan.count(n)
     # Filters have no estimate to give when steps run out.
     if settings.max_steps is None and width and not (sharp and width < alone.count(n)):
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
-        plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone), width)
+        plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone))
         shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
         costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
         if gram:

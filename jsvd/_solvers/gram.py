@@ -47,7 +47,7 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     locked, rounding = ritz.locked_vectors[:k].T, tolerances(G.dtype).eps * norm(G)
 
     def deflate(_: Array, G: Array) -> Array:
-        return project_out(locked, adjoint(project_out(locked, (G + adjoint(G)) / 2)))
+        return project_out(locked, adjoint(project_out(locked, G)))
 
     # Twice, since the first leaves rounding along the locked vectors that may outweigh the rest.
     G = lax.fori_loop(0, jnp.where(ritz.locked > 0, 2, 0), deflate, G)
