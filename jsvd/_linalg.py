@@ -69,8 +69,8 @@ def orthonormalise(
     identity = np.eye(width, dtype=W.dtype)
     underflow = np.finfo(W.dtype).tiny / eps**2  # a smaller sum of squares may have lost terms
 
-    def one_pass(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        W, shifted, _, i = carry
+    def one_pass(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        W, shifted, left = carry
         removed = jnp.zeros(width, W.real.dtype)
         if against is not None:
             overlap = dot(against, W.conj()).conj()
@@ -80,14 +80,14 @@ def orthonormalise(
         unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0
         C = inverse_cholesky(unit[:, None] * G * unit + shifted * (8 * width * eps) * identity)
         # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
-        growth = largest(abs2(C).sum(0))
-        broke = ~jnp.isfinite(growth)
-        exact = jnp.all(removed + underflow <= kept)
-        clean = ~shifted & (growth < jnp.where(rough, 0.01 / eps, 8)) & exact
+        growth = abs2(C).sum(0)
+        broke = ~jnp.all(jnp.isfinite(growth))
+        exact = removed + underflow <= kept
+        clean = ~shifted & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
         W = dot(W, unit[:, None] * jnp.where(broke, identity, C))
-        again = over_lanes(~clean & ~jnp.any(jnp.isnan(unit)))
-        stir = lambda W: W + ~clean * eps * noise(fold(seed, i), *kind)  # noqa: E731
-        return lax.cond(again, stir, lambda W: W, W), broke, again, i + 1
+        left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))
+        stir = lambda W: W + ~clean * eps * noise(fold(seed, left), *kind)  # noqa: E731
+        return lax.cond(left > 0, stir, lambda W: W, W), broke, left
 
-    start = (W, jnp.bool_(False), jnp.bool_(True), jnp.int32(0))
-    return lax.while_loop(lambda c: c[2] & (c[3] < _MOST_PASSES), one_pass, start)[0]
+    start = (W, jnp.bool_(False), jnp.int32(_MOST_PASSES))
+    return lax.while_loop(lambda carry: carry[2] > 0, one_pass, start)[0]

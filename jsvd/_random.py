@@ -24,7 +24,7 @@ def seed_of(key: Array | None) -> Array:
 
 def fold(seed: ArrayLike, data: ArrayLike) -> Array:
     """Derive a new seed from `seed` and `data`, with the finaliser of MurmurHash3."""
-    x = jnp.asarray(seed, jnp.uint32) + (jnp.asarray(data).astype(jnp.uint32) + 1) * _GOLDEN
+    x = (jnp.asarray(seed, jnp.uint32) ^ jnp.asarray(data).astype(jnp.uint32)) * _GOLDEN + _GOLDEN
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

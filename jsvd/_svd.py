@@ -4,6 +4,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
@@ -98,11 +99,14 @@ def triplets(op: Operator, settings: Settings) -> SVDResult:
 
 def phases(V: Array) -> Array:
     """Return the unit factors that make the leading entry of each column real and positive."""
-    size, index = jnp.abs(lax.stop_gradient(V)), jnp.arange(len(V))[:, None]
-    # Reductions in place of a look-up, which would gather a sharded V.
-    first = jnp.min(jnp.where(size >= (1 - _SIGN_TIE) * size.max(0), index, len(V)), 0)
-    pivot = jnp.sum(V * (index == first), 0)
-    return pivot.conj() / jnp.abs(pivot) if jnp.iscomplexobj(V) else jnp.sign(pivot)
+    size, index = jnp.abs(lax.stop_gradient(V)), jnp.arange(len(V), dtype=jnp.uint32)[:, None]
+    # Reductions in place of a look-up, which would gather a sharded V. The tag holds the sign.
+    leads, tag = size >= (1 - _SIGN_TIE) * size.max(0), 2 * index + (V.real < 0)
+    first = jnp.min(jnp.where(leads, tag, np.uint32(2 * len(V))), 0)
+    if not jnp.iscomplexobj(V):
+        return 1 - 2 * (first & 1).astype(V.dtype)
+    pivot = jnp.sum(V * (tag == first), 0)
+    return pivot.conj() / jnp.abs(pivot)
 
 
 def report(solution: Solution, scale: Array) -> SVDInfo:

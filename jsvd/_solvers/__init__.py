@@ -51,15 +51,9 @@ def goal_of(op: Normal, scale: Array, settings: Settings, sharp: bool) -> Goal:
 
 def fail_loudly(solution: Solution, scale: Array, settings: Settings) -> Solution:
     """Put NaN in place of a solution to bad input, or of one that ran out of default steps."""
-    valid = jnp.isfinite(scale)
-    usable = valid & (solution.converged | (settings.max_steps is not None))
+    usable = jnp.isfinite(scale) & (solution.converged | (settings.max_steps is not None))
     poison = jnp.where(usable, 1, jnp.nan).astype(scale.dtype)
-    return solution._replace(
-        s=solution.s * poison,
-        V=solution.V * poison,
-        steps=solution.steps * valid,
-        converged=solution.converged & valid,
-    )
+    return solution._replace(s=solution.s * poison, V=solution.V * poison)
 
 
 def _solve(

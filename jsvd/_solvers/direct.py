@@ -14,4 +14,6 @@ def direct(op: Operator, k: int) -> Solution:
     # Weights can make the operator wide. Zero rows then complete its right vectors.
     s, V = right_svd(jnp.pad(op.entries(), ((0, max(0, n - m)), (0, 0))))
     residuals = jnp.full(k, tolerances(s.dtype).eps * s[0])
-    return Solution(s, V, residuals, jnp.int32(1), jnp.isfinite(s[0]), excess=jnp.zeros_like(s))
+    valid = jnp.isfinite(op.scale)
+    steps, converged = valid.astype(jnp.int32), valid & jnp.isfinite(s[0])
+    return Solution(s, V, residuals, steps, converged, excess=jnp.zeros_like(s))

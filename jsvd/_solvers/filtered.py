@@ -71,7 +71,8 @@ def filtered(
             lambda carry: carry[1] > 0, one_filter, (block, jnp.int32(_MOST_FILTERS))
         )[0]
         T = jnp.where(active & active[:, None], inner(Q, W), 0)
-        values, S = rayleigh_ritz(T, ritz.locked)
+        values, rows = rayleigh_ritz(T, len(T), ritz.locked)
+        S = rows.T
         error = jnp.sqrt(abs2(dot(W - dot(Q, T), S)).sum(0))
         # No filter removes the rounding of the product itself.
         rounding = 2 * limits.eps * jnp.sqrt(values * jnp.max(values * active))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
@@ -39,7 +40,7 @@ class _Krylov(NamedTuple):
 class _Search(NamedTuple):
     krylov: _Krylov
     ritz: Ritz  # without its vectors
-    S: Array  # (size, keep), the Ritz vectors in the basis
+    S: Array  # (keep, size), the Ritz vectors in the basis, as rows
     settled: Array
 
 
@@ -75,8 +76,9 @@ def lanczos(
             lambda krylov: _turn(apply, krylov, seed),
             search.krylov,
         )
-        values, S = rayleigh_ritz(krylov.T[:size], ritz.locked, krylov.filled)
-        values, S = values[:keep], S[:, :keep]
+        # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
+        ritz = search.ritz._replace(locked=jnp.minimum(search.ritz.locked, krylov.filled))
+        values, S = rayleigh_ritz(krylov.T[:size], keep, ritz.locked, krylov.filled)
         pairs = ritz.with_active(values, jnp.sqrt(abs2(_coupling(krylov, S)).sum(0)))
         return _Search(
             krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least)
@@ -93,7 +95,7 @@ def lanczos(
     krylov, pairs, _, settled = lax.while_loop(
         lambda search: ~search.settled & in_budget(search.krylov),
         cycle,
-        _Search(krylov, ritz, T[:size, :keep], jnp.bool_(False)),
+        _Search(krylov, ritz, T[:keep], jnp.bool_(False)),
     )
     steps = lax.div(krylov.turns + (turns_per_step - 1), jnp.int32(turns_per_step))
     return pairs._replace(vectors=krylov.Q[:keep]), settled, jnp.maximum(steps, 0)
@@ -102,7 +104,7 @@ def lanczos(
 def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Krylov:
     """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
     Q, T, block, known, filled, turns = krylov
-    Q = lax.dynamic_update_slice_in_dim(Q, block.T, filled, 0)
+    Q = lax.dynamic_update_slice_in_dim(Q, block.T, filled, 0, allow_negative_indices=False)
     started = turns >= 0
     W = lax.cond(over_lanes(started), apply, lambda zeros: zeros, block) - known
     diagonal = inner(block, W)
@@ -110,22 +112,23 @@ def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Kry
     following = orthonormalise(W, fold(seed, turns), against=Q)
     below = inner(following, W) * started
     column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2, below])
-    T = lax.dynamic_update_slice(T, column, (filled, filled))
+    T = lax.dynamic_update_slice(T, column, (filled, filled), allow_negative_indices=False)
     filled = filled + len(below) * started
     return _Krylov(Q, T, following, dot(block, adjoint(below)), filled, turns + 1)
 
 
 def _coupling(krylov: _Krylov, S: Array) -> Array:
     """Return the residuals of the Ritz vectors `Q S`, as coefficients of the next block."""
-    return dot(lax.dynamic_slice_in_dim(krylov.T, krylov.filled, krylov.block.shape[1]), S)
+    T, filled, b = krylov.T, krylov.filled, krylov.block.shape[1]
+    return dot(lax.dynamic_slice_in_dim(T, filled, b, allow_negative_indices=False), S.T)
 
 
 def _restart(search: _Search) -> _Krylov:
     """Shrink the basis to the Ritz vectors."""
     krylov, ritz, S, _ = search
-    size, keep = S.shape
-    diagonal = jnp.diag(jnp.where(ritz.active, ritz.values, 0).astype(S.dtype))
-    Q, coupling = dot(lax.optimization_barrier(S.T), krylov.Q), _coupling(krylov, S)
+    keep, size = S.shape
+    diagonal = jnp.where(ritz.active, ritz.values, 0) * np.eye(keep, dtype=S.dtype)
+    Q, coupling = dot(S, krylov.Q), _coupling(krylov, S)
     return krylov._replace(
         Q=jnp.pad(Q, ((0, size - keep), (0, 0))),
         T=jnp.pad(jnp.concatenate([diagonal, coupling]), (0, size - keep)),

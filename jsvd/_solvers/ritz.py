@@ -1,6 +1,6 @@
 """Approximate singular vectors, and the one place that decides whether they are good enough."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,16 +24,35 @@ class Ritz(NamedTuple):
     A locked pair has converged, and later rounds search only its orthogonal complement.
     """
 
-    values: Array  # (p,), squares of singular values
+    numbers: Array  # (p, 3), the three properties below: XLA compiles a kernel for each array
     vectors: Array  # (p, n), as rows, which XLA multiplies and reorders faster
-    error: Array  # (p,), the residual in exact arithmetic
-    noise: Array  # (p,), the residual that rounding may add
     locked: Array  # ()
+
+    @classmethod
+    def unknown(cls, p: int, n: int, dtype: np.dtype[Any]) -> "Ritz":
+        """Return the state before the first round."""
+        numbers = np.tile(np.array([0, np.inf, 0], np.finfo(dtype).dtype), (p, 1))
+        return cls(jnp.asarray(numbers), jnp.zeros((p, n), dtype), jnp.int32(0))
+
+    @property
+    def values(self) -> Array:
+        """The squares of the singular values."""
+        return self.numbers[:, 0]
+
+    @property
+    def error(self) -> Array:
+        """The residuals in exact arithmetic."""
+        return self.numbers[:, 1]
+
+    @property
+    def noise(self) -> Array:
+        """The residuals that rounding may add."""
+        return self.numbers[:, 2]
 
     @property
     def active(self) -> Array:
         """Which pairs are not locked."""
-        return self.locked <= np.arange(len(self.values))
+        return self.locked <= np.arange(len(self.numbers))
 
     @property
     def locked_vectors(self) -> Array:
@@ -45,11 +64,8 @@ class Ritz(NamedTuple):
         active = self.active
         top = jnp.max(jnp.where(active, values, 0))
         noise = growth * _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
-        return self._replace(
-            values=jnp.where(active, values, self.values),
-            error=jnp.where(active, error, self.error),
-            noise=jnp.where(active, noise, self.noise),
-        )
+        numbers = jnp.stack([values, error, jnp.full_like(values, noise)], 1)
+        return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
 
 
 def above(bound: Array, count: int) -> Array:
@@ -59,11 +75,13 @@ def above(bound: Array, count: int) -> Array:
     return bound * np.linspace(2, 1.5, count, dtype=bound.dtype)
 
 
-def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple[Array, Array]:
+def rayleigh_ritz(
+    T: Array, count: int, locked: Array, filled: Array | None = None
+) -> tuple[Array, Array]:
     """Diagonalise the active part of `T = Q^H X^H X Q`, which is zero in the locked columns.
 
     Those stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
-    its lower triangle.
+    its lower triangle. The result is the first `count` values, and their vectors as rows.
     """
     index = np.arange(len(T))
     is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
@@ -72,16 +90,15 @@ def rayleigh_ritz(T: Array, locked: Array, filled: Array | None = None) -> tuple
     bound = jnp.max((jnp.abs(T) + jnp.abs(T).T).sum(0))  # a `T` of rounding noise is indefinite
     shifts = above(bound, len(T))
     T = T + identity * (shifts * is_locked - shifts * is_empty)
-    values, S = leading_eigenpairs(T, len(T)) if filled is None else eigh_descending(T)
-    S = jnp.where(is_locked | is_locked[:, None], identity, S)
-    return jnp.maximum(values, 0), S
+    values, S = leading_eigenpairs(T, count) if filled is None else eigh_descending(T)
+    S = jnp.where(is_locked | is_locked[:count, None], identity[:count], S.T[:count])
+    return jnp.maximum(values[:count], 0), S
 
 
 class Verdict(NamedTuple):
     """How far a set of Ritz pairs is from the goal."""
 
     rank: Array  # (p,), each pair's place in descending order
-    residuals: Array  # (p,), as singular triplets
     converged: Array  # (p,)
     shortfall: Array  # (p,), the factor by which the residual must yet fall in this round, or 1
     settled: Array  # more steps in this round would not help
@@ -102,15 +119,14 @@ class Goal:
     def judge(self, ritz: Ritz, block: int | None = None) -> Verdict:
         """Compare `ritz` with the goal; `block` is the width of the Krylov block, if any."""
         k, limits = self.k, tolerances(ritz.values.dtype)
-        s, active = jnp.sqrt(jnp.maximum(ritz.values, 0)), ritz.active
+        s, active = jnp.sqrt(ritz.values), ritz.active
         index = np.arange(len(s))
         rank = jnp.sum((s > s[:, None]) | ((s == s[:, None]) & (index < index[:, None])), 1)
         kept = rank < k
 
         places = rank == np.array([0, k - 1, k, k - 1])[:, None]
         top, last, following, last_error = jnp.stack([s, s, s, ritz.error]).sum(1, where=places)
-        s1 = jnp.maximum(top, self.offset)
-        floor = jnp.maximum(limits.rounding * s1, jnp.finfo(s.dtype).tiny ** 0.5)
+        s1, floor = jnp.maximum(top, self.offset), self._floor(top)
         level = jnp.maximum(s, floor)
 
         # A block of b vectors finds at most b copies of a value, and nearly equal values act as
@@ -157,10 +173,19 @@ class Goal:
         )
         return Verdict(
             rank=rank,
-            residuals=jnp.maximum(ritz.error, ritz.noise) / level,
             converged=kept & small & resolved,
             shortfall=jnp.where(waiting, ritz.error / jnp.where(kept, target, margin * level), 1),
             settled=~waiting.any(),
             unsure=jnp.any(cluster & (s > last * (1 + limits.value) + floor)) | dominant.any(),
             noise_limit=bearable(last, last),
         )
+
+    def residuals(self, ritz: Ritz) -> Array:
+        """Return the residuals of the first k pairs, which descend, as singular triplets."""
+        s = jnp.sqrt(ritz.values)
+        return (jnp.maximum(ritz.error, ritz.noise) / jnp.maximum(s, self._floor(s[0])))[: self.k]
+
+    def _floor(self, top: Array) -> Array:
+        """Return the residual that rounding leaves beside a largest singular value of `top`."""
+        rounding = tolerances(top.dtype).rounding * jnp.maximum(top, self.offset)
+        return jnp.maximum(rounding, jnp.finfo(top.dtype).tiny ** 0.5)

@@ -31,7 +31,6 @@ _COLD_STEPS = 30
 
 class _Progress(NamedTuple):
     ritz: Ritz
-    residuals: Array
     gram: Gram | None
     noise_limit: Array
     steps: Array
@@ -66,11 +65,9 @@ def in_rounds(
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
 
-    values = jnp.zeros(plan.count(n), goal.tol.dtype)
-    vectors = jnp.zeros((len(values), n), op.dtype)
-    ritz = Ritz(values, vectors, values + jnp.inf, values, jnp.int32(0))
+    ritz = Ritz.unknown(plan.count(n), n, op.dtype)
     gram = Gram.unformed(op) if plan.explicit else None
-    progress = _Progress(ritz, values, gram, values[0], jnp.int32(0), jnp.bool_(False))
+    progress = _Progress(ritz, gram, jnp.zeros_like(goal.tol), jnp.int32(0), jnp.bool_(False))
     if guess is not None and plan.warm is not None:
         allowed = budget * ((budget < _COLD_STEPS) & jnp.any(guess != 0))
         ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
@@ -80,10 +77,10 @@ def in_rounds(
     return Solution(
         s=jnp.sqrt(progress.ritz.values),
         V=progress.ritz.vectors.T,
-        residuals=progress.residuals[:k],
+        residuals=goal.residuals(progress.ritz),
         steps=progress.steps,
         converged=progress.done,
-        excess=values,
+        excess=jnp.zeros_like(ritz.values),
     )
 
 
@@ -95,13 +92,10 @@ def _lock(
     behind = ~verdict.converged & (progress.steps < budget)
     order = jnp.argsort(verdict.rank + len(verdict.rank) * behind)
     locked = verdict.converged.sum(dtype=jnp.int32)
-    numbers = jnp.stack([ritz.values, ritz.error, ritz.noise, verdict.residuals], 1)
-    values, error, rounding, residuals = take(numbers, order).T
     # A Gram matrix may have been formed without a pair that is now unlocked, and must be again.
     unlocked = jnp.any(~ritz.active & ~verdict.converged)
     return progress._replace(
-        ritz=Ritz(values, take(ritz.vectors, order), error, rounding, locked),
-        residuals=residuals,
+        ritz=Ritz(take(ritz.numbers, order), take(ritz.vectors, order), locked),
         noise_limit=jnp.where(unlocked, -1, verdict.noise_limit),
         done=settled & (locked == goal.k) & ~verdict.unsure,
     )

@@ -15,7 +15,7 @@ class Solution(NamedTuple):
     s: Array  # (p,)
     V: Array  # (n, p)
     residuals: Array  # (k,)
-    steps: Array
+    steps: Array  # zero if the input is not finite
     converged: Array
     excess: Array  # (p,), the true squares minus the rounded `s**2`, or zeros if not measured
 
