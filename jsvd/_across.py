@@ -3,6 +3,8 @@
 Every operation is elementwise along that axis, so XLA vectorises it and spreads it over the cores.
 """
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,7 +24,7 @@ def stored(x: Array) -> Array:
     return x / jnp.where(jnp.isnan(x), x, 1)
 
 
-def sum_of_products(P: Array, Q: Array) -> Array:
+def sum_of_products(P: Iterable[Array], Q: Iterable[Array]) -> Array:
     """Sum `P * Q` over the first axis, unrolled, since XLA does not vectorise a reduction."""
     terms = (p * q for p, q in zip(P, Q, strict=True))
     return sum(terms, next(terms))
@@ -58,7 +60,7 @@ def jacobi(A: Array) -> tuple[Array, Array]:
     partner = (moved + half) % (2 * half)
 
     def products(P: Array, Q: Array) -> Array:
-        return sum_of_products(P.swapaxes(0, 1)[:m], Q.swapaxes(0, 1)[:m])
+        return sum_of_products(*([X[:, i] for i in range(m)] for X in (P, Q)))
 
     def turn(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         columns, largest = carry

@@ -14,7 +14,9 @@ from jax import Array, lax
 
 from jsvd._across import eliminate, jacobi
 from jsvd._batching import in_tiles, mend_lanes, with_rule
-from jsvd._sums import adjoint, dot
+from jsvd._random import noise
+from jsvd._sums import adjoint, dot, inner
+from jsvd._tolerances import tolerances
 from jsvd._tridiagonal import polished, rough_eigenpairs
 
 _Factorise = Callable[[Array], Any]
@@ -25,6 +27,8 @@ TINY_SVD, SMALL_CHOLESKY, SMALL_EIGH = 16, 32, 128
 MANY_LANES = 32
 #: Eigenvalues this far apart, relative to the largest, have vectors that a Newton step can correct.
 _FAR_APART = 0.01
+#: Eigenvalues up to this many eps times the largest are zero but for rounding.
+_NULL = 4
 
 
 def finite_or_zero(A: Array) -> Array:
@@ -65,7 +69,7 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
 
     def across(A: Array) -> tuple[Array, Array]:
         values, V = _lanes_last(lambda A: rough_eigenpairs(A, count))(A)
-        V, good = polished(A, values, V)
+        V, good = polished(A, values, _completed(values, V))
         return mend_lanes(in_tiles(one, 1), A, (values, V), ~good)
 
     return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, A)
@@ -80,6 +84,21 @@ def inverse_cholesky(G: Array) -> Array:
         return adjoint(lax.linalg.triangular_solve(L, identity, left_side=True, lower=True))
 
     return _batched(one, _lanes_last(eliminate) if len(G) <= SMALL_CHOLESKY else None, G)
+
+
+def _completed(values: Array, V: Array) -> Array:
+    """Give a stack of eigenvectors new ones for the values that are lost in rounding.
+
+    Those are tied, which defeats bisection. But any orthonormal completion serves.
+    """
+    null = values <= _NULL * tolerances(V.dtype).eps * values[:, :1]
+
+    def cholesky_qr(i: Array, V: Array) -> Array:
+        V = jnp.where(null[:, None] & (i == 0), noise(0, V.shape[1:], V.dtype), V)
+        return dot(V, jax.vmap(lambda V: inverse_cholesky(inner(V, V)))(V))
+
+    result: Array = lax.fori_loop(0, jnp.where(null.any(), 2, 0), cholesky_qr, V)
+    return result
 
 
 def _eigh(A: Array) -> tuple[Array, Array]:

@@ -66,7 +66,7 @@ def _tridiagonalise(A: Array) -> tuple[Array, Array, Array]:
     index, least = np.arange(len(A))[:, None], tolerances(A.dtype).eps ** 4
 
     def step(A: Array, j: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        row = lax.dynamic_index_in_dim(A, j, keepdims=False)
+        row = stored(lax.dynamic_index_in_dim(A, j, keepdims=False))  # so `A` can change in place
         x, (diagonal, head) = jnp.where(index > j, row, 0), lax.dynamic_slice_in_dim(row, j, 2)
         beside = -jnp.copysign(jnp.sqrt(sum_of_products(x, x)), head)
         size = beside * (beside - head)
@@ -127,6 +127,7 @@ def _vectors(diagonal: Array, beside: Array, values: Array) -> Array:
     beside = jnp.pad(both_ways(beside), ((0, 1), (0, 0), (0, 0)))[:, :, None]
     pivots = lax.scan(inwards, ones, (both_ways(diagonal)[:, :, None], jnp.roll(beside, 1, 0)))[1]
     misfit = jnp.abs(pivots[:, 0] + pivots[::-1, 1] - (diagonal[:, None] - values))
-    is_twist = misfit.argmin(0) == np.arange(len(diagonal))[:, None, None]
+    index = np.arange(len(misfit), dtype=misfit.dtype)[:, None, None]
+    is_twist = index == jnp.where(misfit == misfit.min(0), index, 0).max(0)  # faster than `argmin`
     halves = lax.scan(outwards, 0 * ones, (both_ways(is_twist), beside, pivots), reverse=True)[1]
     return halves[:, 0] + halves[::-1, 1] - is_twist
