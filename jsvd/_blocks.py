@@ -5,6 +5,7 @@ each product can be a pass over the source. The work on each tile is compiled as
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
@@ -123,23 +124,26 @@ class _Streamed:
         return self.source.dtype
 
     def gram(self, V: Array) -> Array:
-        return self.add_up(_gram, V)
+        return self.add_up(_apply, Operator.gram, V)
+
+    def projected(self, V: Array) -> Array:
+        return self.add_up(_apply, Operator.projected, V)
 
     def gram_matrix(self, basis: Array) -> Array:
-        return self.add_up(_gram_matrix, basis)
+        return self.add_up(_apply, Operator.gram_matrix, basis)
 
     def offset(self) -> Array:
         moments, implicit = self.frame.moments, self.frame.center and self.source.has_sparse
         return implicit * norm(moments.mean) * self.frame.scale * jnp.sqrt(moments.count)
 
-    def add_up(self, f: Callable[[Tile, _Frame, Array], _T], V: Array) -> _T:
-        """Add up `f` over the tiles."""
+    def add_up(self, f: Callable[..., _T], *args: Any) -> _T:
+        """Add up `f(tile, frame, *args)` over the tiles."""
         with jax.disable_jit(False):
             sums = None
             for tile in self.source.tiles():
                 # Waiting here, and no sooner, reads one tile while the last is multiplied.
                 jax.block_until_ready(sums)
-                term = f(tile, self.frame, V)
+                term = f(tile, self.frame, *args)
                 sums = _add(sums or jax.tree.map(jnp.zeros_like, (term, term)), term)
         assert sums is not None
         return sums[0]
@@ -153,14 +157,9 @@ def _survey(tile: Tile, frame: _Frame, size: Array) -> tuple[_Frame, Array]:
     return _Frame(moments, unit_scale(size), frame.center), size
 
 
-@jax.jit
-def _gram(tile: Tile, frame: _Frame, V: Array) -> Array:
-    return frame.operator(tile).gram(V)
-
-
-@jax.jit
-def _gram_matrix(tile: Tile, frame: _Frame, basis: Array) -> Array:
-    return frame.operator(tile).gram_matrix(basis)
+@functools.partial(jax.jit, static_argnums=2)
+def _apply(tile: Tile, frame: _Frame, f: Callable[[Operator, Array], Array], V: Array) -> Array:
+    return f(frame.operator(tile), V)
 
 
 @jax.jit

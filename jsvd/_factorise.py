@@ -69,7 +69,7 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
 
     def across(A: Array) -> tuple[Array, Array]:
         values, V = _lanes_last(lambda A: rough_eigenpairs(A, count))(A)
-        V, good = polished(A, values, _completed(values, V))
+        V, good = polished(A, values, completed(values, V))
         return mend_lanes(in_tiles(one, 1), A, (values, V), ~good)
 
     return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, A)
@@ -86,7 +86,7 @@ def inverse_cholesky(G: Array) -> Array:
     return _batched(one, _lanes_last(eliminate) if len(G) <= SMALL_CHOLESKY else None, G)
 
 
-def _completed(values: Array, V: Array) -> Array:
+def completed(values: Array, V: Array) -> Array:
     """Give a stack of eigenvectors new ones for the values that are lost in rounding.
 
     Those are tied, which defeats bisection. But any orthonormal completion serves.

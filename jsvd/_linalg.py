@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jsvd._batching import over_lanes
 from jsvd._factorise import inverse_cholesky
 from jsvd._random import fold, noise
-from jsvd._sums import dot, inner, transposed_dot
+from jsvd._sums import dot, inner, narrow_dot, transposed_dot
 from jsvd._tolerances import tolerances
 
 _MOST_PASSES = 12
@@ -84,7 +84,7 @@ def orthonormalise(
         broke = ~jnp.all(jnp.isfinite(growth))
         exact = removed + underflow <= kept
         clean = ~shifted & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
-        W = dot(W, unit[:, None] * jnp.where(broke, identity, C))
+        W = narrow_dot(W, unit[:, None] * jnp.where(broke, identity, C))
         left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))
         stir = lambda W: W + ~clean * eps * noise(fold(seed, left), *kind)  # noqa: E731
         return lax.cond(left > 0, stir, lambda W: W, W), broke, left

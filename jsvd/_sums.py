@@ -20,10 +20,12 @@ _T = TypeVar("_T")
 
 #: The entries that stay in cache between products.
 CACHE = 2**23
-#: The longest sum that one product may hold, down a column and along a row of its operand.
-_LONGEST_PLAIN = (2**17, 2**14)
+#: The longest sum that one product may hold.
+_LONGEST_PLAIN = 2**17
 #: XLA sums term by term, without blocking, when an operand is narrower than this.
 _NARROWEST_BLOCKED = 8
+#: In newer XLA, a longer sum takes several times as long with one column as with two.
+_LONGEST_BY_VECTOR = 64
 _WIDEST_ON_LEFT = 16
 _SLAB = 1024
 _MOST_UNCOMPENSATED = 256
@@ -32,6 +34,14 @@ _MOST_UNCOMPENSATED = 256
 def dot(A: Array, B: Array) -> Array:
     """Return `A @ B` for a short inner axis. Accelerators would otherwise round the operands."""
     return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+
+
+def narrow_dot(A: Array, B: Array) -> Array:
+    """Return `dot(A, B)`, faster where `A` has few columns."""
+    if len(B) >= _NARROWEST_BLOCKED:
+        return dot(A, B)
+    terms = (A[:, j, None] * B[j] for j in range(len(B)))
+    return sum(terms, next(terms))
 
 
 def adjoint(A: Array) -> Array:
@@ -68,8 +78,8 @@ def long_dot(A: Array, B: Array, axis: int) -> Array:
         return product[: A.shape[1 - axis], : B.shape[1]]
 
     if len(B) <= _SLAB:
-        return plain(A, B)
-    if len(B) <= _LONGEST_PLAIN[axis]:
+        return plain(A, _widened(B, 1, 1 + (len(B) > _LONGEST_BY_VECTOR)))[:, : B.shape[1]]
+    if len(B) <= _LONGEST_PLAIN:
         return blocked(A, B)
     return sum_over_slabs(blocked, (A, B), (axis, 0))
 
@@ -147,7 +157,7 @@ def _copied_transposes(size: int, axes: object, A: Array) -> Array:
 _transpose = with_rule(lambda A: lax.optimization_barrier(A).T, _copied_transposes)
 
 
-def _widened(A: Array, axis: int) -> Array:
+def _widened(A: Array, axis: int, least: int = _NARROWEST_BLOCKED) -> Array:
     padding = [(0, 0), (0, 0)]
-    padding[axis] = (0, max(0, _NARROWEST_BLOCKED - A.shape[axis]))
+    padding[axis] = (0, max(0, least - A.shape[axis]))
     return jnp.pad(A, padding) if padding[axis][1] else A

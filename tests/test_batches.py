@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jsvd
+from jsvd._factorise import completed
 from jsvd._tridiagonal import polished, rough_eigenpairs
 
 from oracles import (
@@ -21,6 +22,7 @@ from oracles import (
     hard_matrices,
     planted,
     relative_error,
+    using,
 )
 
 
@@ -85,7 +87,8 @@ def test_double_precision(count, shape, dtype, x64):
         check_svd(matrix, result)
 
 
-def test_thousands_of_lanes():
+@using("eigh", "filtered")
+def test_thousands_of_lanes(method):
     # Rare events, such as a Cholesky factorisation that breaks down, happen in some lane.
     X = gaussian(5000, 20, 20)
     values = jax.vmap(lambda X: jsvd.svdvals(X, 3))(X)
@@ -105,6 +108,18 @@ def test_eigenvectors_across_lanes_need_no_fallback(dtype, x64):
     assert good.sum() >= 36
     expected, eps = np.linalg.eigvalsh(G.astype(float))[:, :-8:-1], np.finfo(dtype).eps
     assert np.all(abs(values.T - expected) <= 10 * eps * expected[:, :1])
+    for vectors in V[good]:
+        check_rows(vectors.T)
+
+
+def test_null_vectors_need_no_fallback():
+    X = gaussian(40, 30, 4) @ gaussian(40, 4, 20, seed=1)
+    X[0] = 0
+    G = X.mT @ X
+    values, V = rough_eigenpairs(G.transpose(1, 2, 0), 9)
+    V, good = polished(G, values.T, completed(values.T, V.transpose(2, 0, 1)))
+    assert good[0]
+    assert good.sum() >= 36
     for vectors in V[good]:
         check_rows(vectors.T)
 

@@ -263,6 +263,18 @@ def test_nothing_left_after_the_first_round(method):
             check_svd(X, jsvd.svd(X, 6))
 
 
+@using("eigh", "lanczos")
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_thousands_of_equal_terms_leave_no_false_value(method, dtype):
+    for seed in range(4):
+        columns = 1 + gaussian(120, 1 + seed % 2, seed=seed, dtype=dtype)
+        X = columns.repeat(4096 // columns.shape[1], 1)
+        values = np.linalg.svd(exact(X), compute_uv=False)
+        result = jsvd.svd(X, 4)
+        check_svd(X, result, values)
+        assert np.all(result.s[columns.shape[1] :] <= 3e-7 * values[0])
+
+
 def test_centring_leaves_only_rounding():
     # The Gram matrix of these products is neither symmetric nor semidefinite.
     for row in np.random.default_rng(0).uniform(0.5, 1.5, (10, 7)).astype("f"):

@@ -20,7 +20,8 @@ from jsvd._sums import adjoint, dot, inner, sum_over_slabs
 
 _T = TypeVar("_T")
 
-_GRAM_SLAB = 1024
+#: The entries in a slab that stays in cache, and the bounds on its length.
+_GRAM_SLAB, _SHORTEST_SLAB, _LONGEST_SLAB = 2**19, 2**10, 2**12
 _GRAM_STRIP = 96
 
 
@@ -37,6 +38,9 @@ class Normal(Protocol):
 
     def gram(self, V: Array) -> Array:
         """Return `X^H X V`."""
+
+    def projected(self, V: Array) -> Array:
+        """Return `(X V)^H (X V)`, whose small entries are more accurate than by way of `gram`."""
 
     def gram_matrix(self, basis: Array) -> Array:
         """Return `Y^H Y`, where `Y` is `X` with the columns of `basis` projected out of its rows.
@@ -143,6 +147,10 @@ class Operator:
     def gram(self, V: Array) -> Array:
         return self.rmatmat(self.matmat(V))
 
+    def projected(self, V: Array) -> Array:
+        Z = self.matmat(V)
+        return self.rows.inner(Z, Z)
+
     def offset(self) -> Array:
         count = self.rows.total(self.matrix.shape[0], self.dtype)
         row = self.matrix.subtracted()
@@ -155,29 +163,34 @@ class Operator:
 
     def entries(self) -> Array:
         """Return the dense matrix `sqrt(W) X`, for a small `X` that `has_entries`."""
-        return self._scaled(*self._stored())
+        Y = self._scaled(*self._stored())
+        return adjoint(Y) if self.flipped else Y
 
     def gram_matrix(self, basis: Array) -> Array:
         if not self.has_entries:
             rest = jnp.eye(len(basis), dtype=self.dtype) - dot(basis, adjoint(basis))
             return project_out(basis, by_panels(self.gram, rest))
-        deflate = over_lanes(jnp.any(basis[:, 0] != 0))
-
-        def of_slab(*stored: Array) -> list[Array]:
-            def plain() -> list[Array]:
-                return _strips(self._scaled(*stored))
-
-            def deflated() -> list[Array]:
-                Y = self._scaled(*stored)
-                return _strips(Y - dot(dot(Y, basis), adjoint(basis)))
-
-            # XLA has no symmetric product, so only the blocks on and above the diagonal are formed.
-            pairs = itertools.combinations_with_replacement(lax.cond(deflate, deflated, plain), 2)
-            return [inner(A, B) for A, B in pairs]
-
-        stored = self._stored()
+        n, stored = len(basis), self._stored()
+        # Along rows a longer slab is no faster, and less accurate.
+        slab = max(_SHORTEST_SLAB, 0 if self.flipped else min(_GRAM_SLAB // n, _LONGEST_SLAB))
         axes = (int(self.flipped), 0)[: len(stored)]
-        upper = _upper_triangle(sum_over_slabs(of_slab, stored, axes, _GRAM_SLAB), len(basis))
+
+        def summed(deflate: bool) -> Array:
+            def of_slab(*stored: Array) -> list[Array]:
+                Y = self._scaled(*stored)
+                if deflate and self.flipped:
+                    Y = project_out(basis, Y)
+                elif deflate:
+                    Y = Y - dot(dot(Y, basis), adjoint(basis))
+                # XLA has no symmetric product, so only blocks on and above the diagonal are formed.
+                pairs = itertools.combinations_with_replacement(_strips(Y, 1 - axes[0]), 2)
+                return [dot(A, adjoint(B)) if self.flipped else inner(A, B) for A, B in pairs]
+
+            return _upper_triangle(sum_over_slabs(of_slab, stored, axes, slab), n)
+
+        # The choice lies outside the loop, so that one copy both cuts and scales each strip.
+        deflate = over_lanes(jnp.any(basis[:, 0] != 0))
+        upper = lax.cond(deflate, lambda: summed(True), lambda: summed(False))
         upper = self.rows.across_devices(upper)
         return jnp.triu(upper) + adjoint(jnp.triu(upper, 1))
 
@@ -189,7 +202,7 @@ class Operator:
     def _scaled(self, array: Array, weights: Array | None = None) -> Array:
         if weights is not None:
             array = jnp.sqrt(weights)[:, None] * array
-        return (adjoint(array) if self.flipped else array) * self.scale
+        return array * self.scale
 
 
 def magnitude(matrix: Matrix, rows: Rows) -> Array:
@@ -224,9 +237,9 @@ def _strip_count(n: int) -> int:
     return min(4, max(1, n // _GRAM_STRIP))
 
 
-def _strips(Y: Array) -> list[Array]:
-    n = Y.shape[1]
-    return jnp.split(Y, [n * i // _strip_count(n) // 8 * 8 for i in range(1, _strip_count(n))], 1)
+def _strips(Y: Array, axis: int) -> list[Array]:
+    count = _strip_count(n := Y.shape[axis])
+    return jnp.split(Y, [n * i // count // 8 * 8 for i in range(1, count)], axis)
 
 
 def _upper_triangle(blocks: list[Array], n: int) -> Array:

@@ -27,8 +27,12 @@ def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
     is_kept = jnp.arange(q) < k
     movable = (is_kept | is_kept[:, None]) & (jnp.abs(s[:q] - s[:q, None]) > tie)
     angles = divide(overlap, squares[:q] - squares[:q, None], movable)
-    angles = (angles - adjoint(angles)) / 2
     return solution._replace(
-        V=V.at[:, :q].add(dot(V[:, :q], angles + dot(angles, angles) / 2)),
+        V=V.at[:, :q].set(rotated(V[:, :q], (angles - adjoint(angles)) / 2)),
         excess=jnp.pad(jnp.diagonal(overlap).real, (0, len(s) - q)),
     )
+
+
+def rotated(V: Array, angles: Array) -> Array:
+    """Return `V exp(angles)`, for a small anti-Hermitian matrix of angles."""
+    return V + dot(V, angles + dot(angles, angles) / 2)

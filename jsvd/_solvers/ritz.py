@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jsvd._factorise import eigh_descending, leading_eigenpairs
+from jsvd._linalg import take
 from jsvd._pytree import pytree, static
 from jsvd._tolerances import tolerances
 
@@ -58,6 +59,10 @@ class Ritz(NamedTuple):
     def locked_vectors(self) -> Array:
         """The vectors, with zeros in place of the active ones."""
         return jnp.where(self.active[:, None], 0, self.vectors)
+
+    def reordered(self, order: Array) -> "Ritz":
+        """Permute the pairs."""
+        return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
 
     def with_active(self, values: Array, error: Array, growth: int = 1) -> "Ritz":
         """Take the active pairs from a new eigensolve, with `growth` times the usual rounding."""

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import take
 from jsvd._operators.operator import Normal
 from jsvd._random import fold, noise
 from jsvd._solvers.choose import Plan
 from jsvd._solvers.filtered import filtered
 from jsvd._solvers.gram import Gram, diagonalise
 from jsvd._solvers.lanczos import lanczos
+from jsvd._solvers.leaks import without_leaks
 from jsvd._solvers.ritz import Goal, Ritz
 from jsvd._solvers.solution import Solution
 from jsvd._sums import dot
@@ -74,10 +74,11 @@ def in_rounds(
         progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None, budget)
 
     progress = lax.while_loop(lambda p: ~p.done & (p.steps < budget), one_round, progress)
+    ritz = without_leaks(op, progress.ritz, goal)
     return Solution(
-        s=jnp.sqrt(progress.ritz.values),
-        V=progress.ritz.vectors.T,
-        residuals=goal.residuals(progress.ritz),
+        s=jnp.sqrt(ritz.values),
+        V=ritz.vectors.T,
+        residuals=goal.residuals(ritz),
         steps=progress.steps,
         converged=progress.done,
         excess=jnp.zeros_like(ritz.values),
@@ -95,7 +96,7 @@ def _lock(
     # A Gram matrix may have been formed without a pair that is now unlocked, and must be again.
     unlocked = jnp.any(~ritz.active & ~verdict.converged)
     return progress._replace(
-        ritz=Ritz(take(ritz.numbers, order), take(ritz.vectors, order), locked),
+        ritz=ritz.reordered(order)._replace(locked=locked),
         noise_limit=jnp.where(unlocked, -1, verdict.noise_limit),
         done=settled & (locked == goal.k) & ~verdict.unsure,
     )
