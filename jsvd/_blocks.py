@@ -31,6 +31,7 @@ from jsvd._statistics import (
     build_state,
     centred,
     column_squares,
+    mean_rounding,
     squared_spread,
 )
 from jsvd._sums import add_compensated, adjoint, long_dot
@@ -89,9 +90,9 @@ def fit_blocks(
     raise_on_failure(s, info)
 
     V = solution.V[:, :k] * phases(solution.V[:, :k])
-    subtracted = frame.moments.mean * (source.has_sparse or not center)
+    rounding = mean_rounding(frame.moments.mean, not source.has_sparse, center)
     along, total = op.add_up(_variances, V)
-    variances = Variances(along, total, scale, subtracted)
+    variances = Variances(along, total, scale, rounding)
     return build_state(k, adjoint(V), s, info, frame.moments, variances, center)
 
 

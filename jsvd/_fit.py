@@ -34,6 +34,7 @@ from jsvd._statistics import (
     build_state,
     centred,
     column_squares,
+    mean_rounding,
     spares,
     squared_spread,
     with_spares,
@@ -226,9 +227,8 @@ def _fit(
     total = squared_spread(table, op, moments.mean, center)
     Z_mean = Moments.of(Dense(Z), rows, refine=False).mean
     along = column_squares((Z - Z_mean) * op.scale, rows)
-    variances = Variances(
-        along, total, op.scale, moments.mean * (not (center and isinstance(matrix, Dense)))
-    )
+    rounding = mean_rounding(moments.mean, isinstance(table, Dense), center)
+    variances = Variances(along, total, op.scale, rounding)
     state = build_state(settings.k, components, s, info, moments, variances, center)
 
     if whiten is None:

@@ -42,7 +42,8 @@ class Moments:
 
         mean = mean_of(table)
         error = jnp.zeros_like(mean)
-        if refine and isinstance(table, Dense):
+        # A weighted sum is a product, which rounds too much for one pass.
+        if (refine or rows.weights is not None) and isinstance(table, Dense):
             rough = lax.stop_gradient(mean)
             mean, error = two_sum(rough, mean_of(table.minus(rough)))
         return cls(count, jnp.zeros_like(count), mean, error)
@@ -91,8 +92,15 @@ class Variances(NamedTuple):
     along: Array  # along each component
     total: Array
     scale: Array
-    #: The row that was subtracted in forming `total`. Deviations far below it are rounding.
-    subtracted: Array
+    rounding: Array  # from `mean_rounding`
+
+
+def mean_rounding(mean: Array, dense: bool, center: bool | Array) -> Array:
+    """Return the deviation from `mean` that its own rounding can give to constant data."""
+    limits = tolerances(mean.dtype)
+    # Centring a dense matrix takes in the mean's error. A sparse one's mean is never refined.
+    share = limits.rounding * (1 - center) if dense else limits.zero
+    return lax.stop_gradient(mean) * share
 
 
 def spare_count(k: int) -> int:
@@ -113,8 +121,7 @@ def build_state(
     """Assemble a state. Components past the k-th become its spare ones."""
     count, scale = moments.count, variances.scale
     along, total = (divide(x, count, count != 0) for x in (variances.along, variances.total))
-    rounding = lax.stop_gradient(variances.subtracted) * scale * tolerances(s.dtype).rounding
-    varies = ~(total <= abs2(rounding).sum())
+    varies = ~(total <= abs2(variances.rounding * scale).sum())
     along, total = along * varies, total * varies
     ratio = divide(along, jnp.maximum(total, lax.stop_gradient(along.sum())), varies)
     poison = 1 + 0 * lax.stop_gradient(s[0])

@@ -35,7 +35,15 @@ from jsvd._options import (
     settings_for,
 )
 from jsvd._results import SVDInfo, SVDState
-from jsvd._statistics import Moments, Variances, build_state, centred, column_squares, with_spares
+from jsvd._statistics import (
+    Moments,
+    Variances,
+    build_state,
+    centred,
+    column_squares,
+    mean_rounding,
+    with_spares,
+)
 from jsvd._sums import adjoint, dot, inner, long_dot
 from jsvd._svd import gap_after, triplets
 from jsvd._threads import decompose
@@ -166,7 +174,7 @@ def updated(
         along=old.count * earlier + column_squares(Z, rows),
         total=old.count * (old_variance + abs2(moved * scale).sum()) + total,
         scale=scale,
-        subtracted=new.mean * ~history.centered,
+        rounding=mean_rounding(new.mean, isinstance(table, Dense), history.centered),
     )
     info = dataclasses.replace(
         result.info, residuals=result.info.residuals[:k], gap=gap_after(result.s, k)

@@ -233,6 +233,19 @@ class TestStatistics:
         np.testing.assert_allclose(state.components, np.eye(4), atol=5e-3)
         assert state.explained_variance_ratio.sum() <= 1 + 1e-6
 
+    @pytest.mark.parametrize(
+        ("shape", "convert", "weighted"),
+        [
+            ((3000, 20), jnp.asarray, True),
+            ((600, 5000), jnp.asarray, False),
+            ((8000, 20), scipy.sparse.csr_array, False),
+        ],
+    )
+    def test_many_equal_rows_explain_nothing(self, shape, convert, weighted):
+        X = convert(np.tile(gaussian(1, shape[1]), (shape[0], 1)))
+        state = jsvd.fit(X, 2, weights=np.full(shape[0], 0.7) if weighted else None)
+        np.testing.assert_array_equal(state.explained_variance_ratio, 0)
+
     def test_variance_is_not_sorted(self):
         state = jsvd.fit([[10, 1], [10, -1], [10, 1], [10, -1]], 2)
         np.testing.assert_allclose(state.singular_values, [20, 2], rtol=1e-6)

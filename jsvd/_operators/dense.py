@@ -16,6 +16,10 @@ from jsvd._operators.matrix import Table
 from jsvd._pytree import pytree, static
 from jsvd._sums import CACHE, inner, long_dot
 
+#: XLA in JAX 0.10.2 sums the columns of a wider matrix twenty times slower than it multiplies.
+_WIDEST_REDUCED = 4096
+_HANDS = 16
+
 
 def computing_type(dtype: DTypeLike, name: str = "X") -> np.dtype[Any]:
     """Return the type in which entries of `dtype` are decomposed."""
@@ -77,9 +81,14 @@ class Dense(Table):
         return dense_cost(*self.shape, width)
 
     def column_sums(self, weights: Array | None) -> Array:
-        if weights is None:
+        m, n = self.shape
+        if weights is not None:
+            return long_dot(self.array, weights[:, None].astype(self.dtype), 0)[:, 0]
+        if n <= _WIDEST_REDUCED:
             return self.array.sum(0)
-        return long_dot(self.array, weights[:, None].astype(self.dtype), 0)[:, 0]
+        # A product adds term by term. Dealing the rows into several sums keeps each one short.
+        dealt = jnp.arange(m)[:, None] % _HANDS == jnp.arange(_HANDS)
+        return long_dot(self.array, dealt.astype(self.dtype), 0).sum(1)
 
     def squared_distance(self, row: Array, weights: Array | None, scale: Array) -> Array:
         squares = abs2((self.array - row) * scale)
