@@ -51,6 +51,7 @@ def words(m: int, n: int, per_row: int) -> scipy.sparse.csr_array:
         rows = min(20_000, m - start)
         # One word from each of `per_row` bands of frequency keeps a row's words distinct.
         edges = np.geomspace(20, n + 20, per_row + 1).astype(int) - 20
+        edges = np.maximum(edges, np.arange(per_row + 1))
         topical = rng.zipf(1.3, (rows, 1)) % 300 * 7919 + rng.integers(0, 8, (rows, per_row))
         draw = np.where(
             rng.random(topical.shape) < 0.3, topical, rng.integers(n, size=topical.shape)

@@ -31,6 +31,9 @@ FAMILIES = {
         generated(power_law, 40, (3000, 800), 1.5),
         generated(gaussian, 5, (20_000, 1200)),
         generated(power_law, 100, (1500, 12_000), 0.7),
+        generated(gaussian, 16, (600, 40_000)),
+        generated(power_law, 10, (1500, 30_000), 0.6),
+        generated(power_law, 3, (100_000, 27), 0.7),
     ],
     "sparse": [
         generated(words, 10, 100_000, 30_000, 20),
@@ -49,6 +52,10 @@ FAMILIES = {
         generated(power_law, 12, (1500, 30, 30), 0.5),
         generated(power_law, 6, (500, 80, 48), 1),
         generated(power_law, 10, (100, 300, 400), 0.7),
+        generated(power_law, 3, (5000, 20, 10), 0.8),
+        generated(gaussian, 10, (800, 36, 60)),
+        generated(power_law, 20, (200, 150, 72), 0.6),
+        generated(gaussian, 2, (10_000, 64, 3)),
     ],
     "gradient": [
         generated(power_law, 8, (256, 512), 1),
@@ -62,7 +69,9 @@ HELD_OUT = {
     "dense": [
         generated(power_law, 25, (1200, 900), 0.6),
         generated(power_law, 64, (8000, 3000), 0.8),
-        generated(gaussian, 16, (600, 40_000)),
+        generated(gaussian, 20, (800, 1000)),
+        generated(power_law, 3, (60_000, 1000), 0.8),
+        generated(gaussian, 20, (9000, 100)),
     ],
     "sparse": [
         generated(words, 24, 80_000, 20_000, 10),
@@ -70,10 +79,10 @@ HELD_OUT = {
         generated(words, 12, 500, 100_000, 200),
     ],
     "vmap": [
-        generated(power_law, 3, (5000, 20, 10), 0.8),
-        generated(gaussian, 10, (800, 36, 60)),
-        generated(power_law, 20, (200, 150, 72), 0.6),
         generated(power_law, 5, (64, 600, 200), 1.2),
+        generated(gaussian, 50, (32, 200, 400)),
+        generated(power_law, 8, (900, 500, 20), 0.8),
+        generated(power_law, 3, (8750, 10, 80), 1.2),
     ],
     "gradient": [
         generated(power_law, 16, (1000, 1000), 0.7),

@@ -38,9 +38,9 @@ def dot(A: Array, B: Array) -> Array:
 
 def narrow_dot(A: Array, B: Array) -> Array:
     """Return `dot(A, B)`, faster where `A` has few columns."""
-    if len(B) >= _NARROWEST_BLOCKED:
+    if not 0 < A.shape[-1] < _NARROWEST_BLOCKED:
         return dot(A, B)
-    terms = (A[:, j, None] * B[j] for j in range(len(B)))
+    terms = (A[..., j, None] * B[..., j, None, :] for j in range(A.shape[-1]))
     return sum(terms, next(terms))
 
 
@@ -77,6 +77,8 @@ def long_dot(A: Array, B: Array, axis: int) -> Array:
         product = plain(_widened(A, 1 - axis), _widened(B, 1))
         return product[: A.shape[1 - axis], : B.shape[1]]
 
+    if len(B) < _NARROWEST_BLOCKED:
+        return narrow_dot(A if axis else A.T, B)
     if len(B) <= _SLAB:
         return plain(A, _widened(B, 1, 1 + (len(B) > _LONGEST_BY_VECTOR)))[:, : B.shape[1]]
     if len(B) <= _LONGEST_PLAIN:

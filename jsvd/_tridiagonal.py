@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._across import stored, sum_of_products
-from jsvd._sums import dot, inner
+from jsvd._sums import inner, narrow_dot
 from jsvd._tolerances import tolerances
 
 _Pair = tuple[Array, Array]
@@ -48,14 +48,14 @@ def polished(A: Array, values: Array, V: Array) -> _Pair:
 
     def step(carry: _Pair) -> _Pair:
         overlap = jax.vmap(inner)(carry[0], carry[0]) - identity
-        return carry[0] - dot(carry[0], overlap) / 2, (overlap**2).sum((1, 2))
+        return carry[0] - narrow_dot(carry[0], overlap) / 2, (overlap**2).sum((1, 2))
 
     def goes_on(carry: _Pair) -> Array:
         return jnp.any((carry[1] > eps) & (carry[1] <= _MOST_OVERLAP**2))
 
     V, defect = lax.while_loop(goes_on, step, (V, jnp.full_like(values[:, 0], _MOST_OVERLAP**2)))
     unit = jnp.where(values[:, :1, None] > 0, values[:, :1, None], 1)
-    residuals = (((dot(A, V) - V * values[:, None]) / unit) ** 2).sum(1)
+    residuals = (((narrow_dot(A, V) - V * values[:, None]) / unit) ** 2).sum(1)
     return V, (defect <= eps) & jnp.all(residuals <= (_MOST_RESIDUAL * eps) ** 2, 1)
 
 
