@@ -18,7 +18,7 @@ from jsvd._sums import CACHE, inner, long_dot
 
 #: XLA in JAX 0.10.2 sums the columns of a wider matrix twenty times slower than it multiplies.
 _WIDEST_REDUCED = 4096
-_HANDS = 16
+_PARTIAL_SUMS = 16
 
 
 def computing_type(dtype: DTypeLike, name: str = "X") -> np.dtype[Any]:
@@ -87,7 +87,7 @@ class Dense(Table):
         if n <= _WIDEST_REDUCED:
             return self.array.sum(0)
         # A product adds term by term. Dealing the rows into several sums keeps each one short.
-        dealt = jnp.arange(m)[:, None] % _HANDS == jnp.arange(_HANDS)
+        dealt = jnp.arange(m)[:, None] % _PARTIAL_SUMS == jnp.arange(_PARTIAL_SUMS)
         return long_dot(self.array, dealt.astype(self.dtype), 0).sum(1)
 
     def squared_distance(self, row: Array, weights: Array | None, scale: Array) -> Array:
