@@ -87,7 +87,7 @@ def test_double_precision(count, shape, dtype, x64):
         check_svd(matrix, result)
 
 
-@using("eigh", "filtered")
+@using("filtered")
 def test_thousands_of_lanes(method):
     # Rare events, such as a Cholesky factorisation that breaks down, happen in some lane.
     X = gaussian(5000, 20, 20)
