@@ -3,12 +3,11 @@
 Every operation is elementwise along that axis, so XLA vectorises it and spreads it over the cores.
 """
 
-from collections.abc import Iterable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsvd._sums import sum_of_products
 from jsvd._tolerances import tolerances
 
 _MOST_SWEEPS = 30
@@ -22,12 +21,6 @@ def stored(x: Array) -> Array:
     XLA redoes a sum for each entry that reads it, even past a barrier, but never a division.
     """
     return x / jnp.where(jnp.isnan(x), x, 1)
-
-
-def sum_of_products(P: Iterable[Array], Q: Iterable[Array]) -> Array:
-    """Sum `P * Q` over the first axis, unrolled, since XLA does not vectorise a reduction."""
-    terms = (p * q for p, q in zip(P, Q, strict=True))
-    return sum(terms, next(terms))
 
 
 def eliminate(G: Array) -> Array:

@@ -6,7 +6,7 @@ therefore cut into slabs, and the slabs' results are added with compensation.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -36,12 +36,18 @@ def dot(A: Array, B: Array) -> Array:
     return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
 
 
+def sum_of_products(P: Iterable[Array], Q: Iterable[Array]) -> Array:
+    """Sum `P * Q` over the first axis, unrolled, since XLA does not vectorise a reduction."""
+    terms = (p * q for p, q in zip(P, Q, strict=True))
+    return sum(terms, next(terms))
+
+
 def narrow_dot(A: Array, B: Array) -> Array:
     """Return `dot(A, B)`, faster where `A` has few columns."""
     if not 0 < A.shape[-1] < _NARROWEST_BLOCKED:
         return dot(A, B)
-    terms = (A[..., j, None] * B[..., j, None, :] for j in range(A.shape[-1]))
-    return sum(terms, next(terms))
+    index = range(A.shape[-1])
+    return sum_of_products((A[..., j, None] for j in index), (B[..., j, None, :] for j in index))
 
 
 def adjoint(A: Array) -> Array:

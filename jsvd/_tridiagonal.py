@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._across import stored, sum_of_products
-from jsvd._sums import inner, narrow_dot
+from jsvd._across import stored
+from jsvd._sums import inner, narrow_dot, sum_of_products
 from jsvd._tolerances import tolerances
 
 _Pair = tuple[Array, Array]

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jsvd._linalg import take
 from jsvd._pytree import pytree, static
+from jsvd._sums import sum_of_products
 
 #: Columns multiplied at a time. It bounds the temporary memory by the size of the matrix.
 PANEL = 16
@@ -54,11 +55,10 @@ class Chunks:
 
     @jax.jit
     def _multiply_panel(self, V: Array) -> Array:
-        terms = (
-            self.values[:, j, None] * take(V, self.columns[:, j])
-            for j in range(self.values.shape[1])
-        )
-        return self.add_chunks(sum(terms, next(terms)))
+        index = range(self.values.shape[1])
+        values = (self.values[:, j, None] for j in index)
+        rows = (take(V, self.columns[:, j]) for j in index)
+        return self.add_chunks(sum_of_products(values, rows))
 
     def multiply_by_columns(self, V: Array) -> Array:
         """Return `multiply(V)` more slowly, in a form whose derivatives need little memory."""

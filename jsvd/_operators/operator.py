@@ -1,5 +1,6 @@
 """The operator that solvers and derivatives work on: a matrix scaled, weighted and oriented."""
 
+import functools
 import itertools
 from collections.abc import Hashable
 from typing import Any, Protocol, TypeVar
@@ -175,24 +176,26 @@ class Operator:
         slab = max(_SHORTEST_SLAB, 0 if self.flipped else min(_GRAM_SLAB // n, _LONGEST_SLAB))
         axes = (int(self.flipped), 0)[: len(stored)]
 
-        def summed(deflate: bool) -> Array:
-            def of_slab(*stored: Array) -> list[Array]:
-                Y = self._scaled(*stored)
-                if deflate and self.flipped:
-                    Y = project_out(basis, Y)
-                elif deflate:
-                    Y = Y - dot(dot(Y, basis), adjoint(basis))
-                # XLA has no symmetric product, so only blocks on and above the diagonal are formed.
-                pairs = itertools.combinations_with_replacement(_strips(Y, 1 - axes[0]), 2)
-                return [dot(A, adjoint(B)) if self.flipped else inner(A, B) for A, B in pairs]
-
+        def summed(basis: Array | None) -> Array:
+            of_slab = functools.partial(self._gram_blocks, basis)
             return _upper_triangle(sum_over_slabs(of_slab, stored, axes, slab), n)
 
         # The choice lies outside the loop, so that one copy both cuts and scales each strip.
         deflate = over_lanes(jnp.any(basis[:, 0] != 0))
-        upper = lax.cond(deflate, lambda: summed(True), lambda: summed(False))
+        upper = lax.cond(deflate, lambda: summed(basis), lambda: summed(None))
         upper = self.rows.across_devices(upper)
         return jnp.triu(upper) + adjoint(jnp.triu(upper, 1))
+
+    def _gram_blocks(self, basis: Array | None, *slab: Array) -> list[Array]:
+        """Return a slab's share of the blocks on and above the diagonal, outside any `basis`.
+
+        XLA has no symmetric product, which would save the other blocks.
+        """
+        Y = self._scaled(*slab)
+        if basis is not None:
+            Y = project_out(basis, Y) if self.flipped else Y - dot(dot(Y, basis), adjoint(basis))
+        pairs = itertools.combinations_with_replacement(_strips(Y, 0 if self.flipped else 1), 2)
+        return [dot(A, adjoint(B)) if self.flipped else inner(A, B) for A, B in pairs]
 
     def _stored(self) -> tuple[Array, ...]:
         assert isinstance(self.matrix, Dense)
