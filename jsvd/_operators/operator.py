@@ -178,13 +178,13 @@ class Operator:
 
         def summed(basis: Array | None) -> Array:
             of_slab = functools.partial(self._gram_blocks, basis)
-            return _upper_triangle(sum_over_slabs(of_slab, stored, axes, slab), n)
+            return _hermitian(sum_over_slabs(of_slab, stored, axes, slab), n)
 
         # The choice lies outside the loop, so that one copy both cuts and scales each strip.
         deflate = over_lanes(jnp.any(basis[:, 0] != 0))
-        upper = lax.cond(deflate, lambda: summed(basis), lambda: summed(None))
-        upper = self.rows.across_devices(upper)
-        return jnp.triu(upper) + adjoint(jnp.triu(upper, 1))
+        return self.rows.across_devices(
+            lax.cond(deflate, lambda: summed(basis), lambda: summed(None))
+        )
 
     def _gram_blocks(self, basis: Array | None, *slab: Array) -> list[Array]:
         """Return a slab's share of the blocks on and above the diagonal, outside any `basis`.
@@ -245,10 +245,10 @@ def _strips(Y: Array, axis: int) -> list[Array]:
     return jnp.split(Y, [n * i // count // 8 * 8 for i in range(1, count)], axis)
 
 
-def _upper_triangle(blocks: list[Array], n: int) -> Array:
-    """Assemble the blocks of an (n, n) upper triangular matrix, which are listed by rows."""
-    source = iter(blocks)
-    rows = (
-        jnp.hstack([next(source) for _ in range(count)]) for count in range(_strip_count(n), 0, -1)
+def _hermitian(blocks: list[Array], n: int) -> Array:
+    """Assemble an (n, n) Hermitian matrix from its upper blocks, which are listed by rows."""
+    strips = range(_strip_count(n))
+    upper = dict(zip(itertools.combinations_with_replacement(strips, 2), blocks, strict=True))
+    return jnp.block(
+        [[upper[i, j] if i <= j else adjoint(upper[j, i]) for j in strips] for i in strips]
     )
-    return jnp.vstack([jnp.pad(row, ((0, 0), (n - row.shape[1], 0))) for row in rows])

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jsvd._batching import in_tiles, over_lanes, told_lanes
 from jsvd._factorise import finite_or_zero
-from jsvd._linalg import divide, orthonormalise
+from jsvd._linalg import orthonormalise
 from jsvd._operators.operator import Normal, Operator
 from jsvd._options import Settings
 from jsvd._random import fold, seed_of
@@ -64,7 +64,7 @@ def _solve(
         solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])
-    return solution, _left_vectors(op, Z, solution.s[:k], seed_of(settings.key)), Z
+    return solution, _left_vectors(op, Z, seed_of(settings.key)), Z
 
 
 def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
@@ -97,12 +97,11 @@ def _warm_vectors(op: Operator, settings: Settings) -> Array | None:
     return op.rmatmat(V) if op.flipped else V
 
 
-def _left_vectors(op: Operator, Z: Array, s: Array, seed: Array) -> Array:
+def _left_vectors(op: Operator, Z: Array, seed: Array) -> Array:
     """Normalise the columns of `Z = X V`, and complete them where a value is zero.
 
     Going in order removes from each column the rounding error that the larger ones left in it.
     """
     if op.rows.axis_name is not None:
         seed = fold(seed, lax.axis_index(op.rows.axis_name))
-    nonzero = s > tolerances(s.dtype).rounding * jnp.maximum(s[0], op.offset())
-    return orthonormalise(divide(Z, s, nonzero), fold(seed, -2), inner_product=op.rows.inner)
+    return orthonormalise(Z, fold(seed, -2), inner_product=op.rows.inner)

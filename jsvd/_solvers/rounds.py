@@ -91,7 +91,7 @@ def _lock(
     """End a round: sort the pairs, with the converged ones first if another round can follow."""
     verdict = goal.judge(ritz, block)
     behind = ~verdict.converged & (progress.steps < budget)
-    order = jnp.argsort(verdict.rank + len(verdict.rank) * behind)
+    order = jnp.argsort(verdict.rank + len(verdict.rank) * behind, stable=False)
     locked = verdict.converged.sum(dtype=jnp.int32)
     # A Gram matrix may have been formed without a pair that is now unlocked, and must be again.
     unlocked = jnp.any(~ritz.active & ~verdict.converged)
