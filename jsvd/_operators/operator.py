@@ -1,5 +1,6 @@
 """The operator that solvers and derivatives work on: a matrix scaled, weighted and oriented."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable
@@ -68,6 +69,10 @@ class Rows:
         """Multiply each row of `U` by its weight."""
         return U if self.weights is None else self.weights[:, None] * U
 
+    def root(self, U: Array) -> Array:
+        """Multiply each row of `U` by the square root of its weight. Only a solver may."""
+        return U if self.weights is None else jnp.sqrt(self.weights)[:, None] * U
+
     def across_devices(self, x: Array) -> Array:
         """Add up the devices' partial sums."""
         return x if self.axis_name is None else lax.psum(x, self.axis_name)
@@ -119,6 +124,10 @@ class Operator:
         plain = rows.weights is None and rows.axis_name is None
         return cls(matrix, rows, unit_scale(magnitude(matrix, rows)), flipped=plain and m < n)
 
+    def turned(self) -> "Operator":
+        """Return the adjoint of `sqrt(W) X`, which has the same values and no derivative."""
+        return dataclasses.replace(self, flipped=True)
+
     @property
     def shape(self) -> tuple[int, int]:
         m, n = self.matrix.shape
@@ -136,21 +145,29 @@ class Operator:
 
     def matmat(self, V: Array) -> Array:
         """Return `X V`."""
-        return (self.matrix.rmatmat if self.flipped else self.matrix.matmat)(V * self.scale)
+        V = V * self.scale
+        return self.matrix.rmatmat(self.rows.root(V)) if self.flipped else self.matrix.matmat(V)
 
     def rmatmat(self, U: Array) -> Array:
         """Return `X^H W U`."""
-        product = self.matrix.matmat if self.flipped else self.matrix.rmatmat
         # Terms of a product with a tiny matrix would underflow, so some of the scale comes first.
         early = jnp.clip(self.scale * 2.0**-60, 1, 2.0**40)
-        return self.rows.across_devices(product(self.rows.weigh(U) * early)) * (self.scale / early)
+        if self.flipped:
+            product = self.rows.root(self.matrix.matmat(U * early))
+        else:
+            product = self.rows.across_devices(self.matrix.rmatmat(self.rows.weigh(U) * early))
+        return product * (self.scale / early)
+
+    def inner(self, A: Array, B: Array) -> Array:
+        """Return the inner products of left vectors."""
+        return inner(A, B) if self.flipped else self.rows.inner(A, B)
 
     def gram(self, V: Array) -> Array:
         return self.rmatmat(self.matmat(V))
 
     def projected(self, V: Array) -> Array:
         Z = self.matmat(V)
-        return self.rows.inner(Z, Z)
+        return self.inner(Z, Z)
 
     def offset(self) -> Array:
         count = self.rows.total(self.matrix.shape[0], self.dtype)
@@ -174,7 +191,7 @@ class Operator:
         n, stored = len(basis), self._stored()
         # Along rows a longer slab is no faster, and less accurate.
         slab = max(_SHORTEST_SLAB, 0 if self.flipped else min(_GRAM_SLAB // n, _LONGEST_SLAB))
-        axes = (int(self.flipped), 0)[: len(stored)]
+        axes = [int(self.flipped)] * len(stored)
 
         def summed(basis: Array | None) -> Array:
             of_slab = functools.partial(self._gram_blocks, basis)
@@ -198,14 +215,13 @@ class Operator:
         return [dot(A, adjoint(B)) if self.flipped else inner(A, B) for A, B in pairs]
 
     def _stored(self) -> tuple[Array, ...]:
+        """Return the arrays that run along the rows of the operator."""
         assert isinstance(self.matrix, Dense)
-        weights = self.rows.weights
-        return (self.matrix.array,) if weights is None else (self.matrix.array, weights)
+        array, weights = self.matrix.array, self.rows.weights
+        return (array,) if weights is None or self.flipped else (array, weights)
 
     def _scaled(self, array: Array, weights: Array | None = None) -> Array:
-        if weights is not None:
-            array = jnp.sqrt(weights)[:, None] * array
-        return array * self.scale
+        return (self.rows if weights is None else Rows(weights)).root(array) * self.scale
 
 
 def magnitude(matrix: Matrix, rows: Rows) -> Array:

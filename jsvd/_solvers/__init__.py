@@ -27,10 +27,13 @@ def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arra
     Unless `sharp`, the solution has one spare value at most, whatever the method.
     """
     # A batch may take another method, but must give results of the same shape.
-    count = choose.choose(op, settings, sharp, 1).count(op.shape[1]) if sharp else settings.k + 1
+    side = _short_side(op, settings.k)
+    count = (
+        choose.choose(side, settings, sharp, 1).count(side.shape[1]) if sharp else settings.k + 1
+    )
 
     def run(lanes: int, op: Operator, settings: Settings) -> tuple[Solution, Array, Array]:
-        plan = choose.choose(op, settings, sharp, lanes)
+        plan = choose.choose(_short_side(op, settings.k), settings, sharp, lanes)
         planned = functools.partial(_solve, plan=plan, sharp=sharp, count=count)
         return in_tiles(planned, plan.tile)(op, settings)
 
@@ -59,12 +62,24 @@ def fail_loudly(solution: Solution, scale: Array, settings: Settings) -> Solutio
 def _solve(
     op: Operator, settings: Settings, plan: Plan, sharp: bool, count: int
 ) -> tuple[Solution, Array, Array]:
-    k, solution = settings.k, _search(op, settings, plan, sharp).trimmed(count)
+    k, side, seed = settings.k, _short_side(op, settings.k), seed_of(settings.key)
+    solution = _search(side, settings, plan, sharp).trimmed(count)
+    if side is not op:
+        solution = solution._replace(V=_left_vectors(side, side.matmat(solution.V), seed))
     if sharp and tolerances(op.dtype).eps > tolerances(float).eps:
         solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])
-    return solution, _left_vectors(op, Z, seed_of(settings.key)), Z
+    return solution, _left_vectors(op, Z, seed), Z
+
+
+def _short_side(op: Operator, k: int) -> Operator:
+    """Return the operator to search. Weights leave `op` wide, for the sake of their derivative.
+
+    Turning it costs one more product, and must leave room for a spare vector.
+    """
+    m, n = op.shape
+    return op.turned() if k < m <= n // 2 and op.rows.axis_name is None else op
 
 
 def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
@@ -104,4 +119,4 @@ def _left_vectors(op: Operator, Z: Array, seed: Array) -> Array:
     """
     if op.rows.axis_name is not None:
         seed = fold(seed, lax.axis_index(op.rows.axis_name))
-    return orthonormalise(Z, fold(seed, -2), inner_product=op.rows.inner)
+    return orthonormalise(Z, fold(seed, -2), inner_product=op.inner)
