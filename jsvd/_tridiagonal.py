@@ -56,7 +56,9 @@ def polished(A: Array, values: Array, V: Array) -> _Pair:
     V, defect = lax.while_loop(goes_on, step, (V, jnp.full_like(values[:, 0], _MOST_OVERLAP**2)))
     unit = jnp.where(values[:, :1, None] > 0, values[:, :1, None], 1)
     residuals = (((narrow_dot(A, V) - V * values[:, None]) / unit) ** 2).sum(1)
-    return V, (defect <= eps) & jnp.all(residuals <= (_MOST_RESIDUAL * eps) ** 2, 1)
+    # The largest pairs come out worst, and may use all that the contract allows for rounding.
+    limit = jnp.maximum(_MOST_RESIDUAL * eps, tolerances(A.dtype).rounding * values / unit[:, 0])
+    return V, (defect <= eps) & jnp.all(residuals <= limit**2, 1)
 
 
 def _tridiagonalise(A: Array) -> tuple[Array, Array, Array]:
