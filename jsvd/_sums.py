@@ -27,6 +27,7 @@ _NARROWEST_BLOCKED = 8
 #: In newer XLA, a longer sum takes several times as long with one column as with two.
 _LONGEST_BY_VECTOR = 64
 _WIDEST_ON_LEFT = 16
+_NARROWEST_WORTH_A_COPY = 64
 _SLAB = 1024
 _MOST_UNCOMPENSATED = 256
 
@@ -152,17 +153,31 @@ def transposed_dot(A: Array, B: Array) -> Array:
     # With the narrow operand on the left, they read the wide one in place, up to four times
     # faster. The barrier keeps the compiler from swapping them back.
     if A.shape[1] > B.shape[1] and (B.shape[1] <= _WIDEST_ON_LEFT or A.size <= CACHE):
-        return lax.optimization_barrier(dot(_transpose(B), A)).T
-    return dot(_transpose(A), B)
+        return lax.optimization_barrier(dot(_transpose(B, A), A)).T
+    return dot(_transpose(A, B), B)
 
 
-def _copied_transposes(size: int, axes: object, A: Array) -> Array:
-    return lax.optimization_barrier(lax.optimization_barrier(A).mT)
+def _transpose(A: Array, other: Array) -> Array:
+    """Return `A.T`, for a product with `other`.
+
+    XLA folds a transpose into the product before it or after it. The first selects a kernel three
+    times slower. So does the second under `vmap`, and in double precision. Barriers rule them out.
+    """
+    cheap = A.shape[1] <= _WIDEST_ON_LEFT or A.size <= CACHE // 16
+    if A.dtype == jnp.float64 and cheap and other.shape[1] >= _NARROWEST_WORTH_A_COPY:
+        return _copied_transpose(A)
+    result: Array = _folded_transpose(A)
+    return result
 
 
-# XLA folds a transpose into the product before it or after it. The first selects a kernel three
-# times slower, and so does the second under `vmap`. Barriers rule them out.
-_transpose = with_rule(lambda A: lax.optimization_barrier(A).T, _copied_transposes)
+def _copied_transpose(A: Array) -> Array:
+    result: Array = lax.optimization_barrier(lax.optimization_barrier(A).mT)
+    return result
+
+
+_folded_transpose = with_rule(
+    lambda A: lax.optimization_barrier(A).T, lambda size, axes, A: _copied_transpose(A)
+)
 
 
 def _widened(A: Array, axis: int, least: int = _NARROWEST_BLOCKED) -> Array:
