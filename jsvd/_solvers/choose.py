@@ -93,7 +93,8 @@ def _together(
 ) -> dict[Plan, float]:
     """Return the plans whose every operation works on many lanes, with their costs for one."""
     (m, n), width = op.shape, filter_width(op.shape[1], settings.k)
-    across = lanes >= MANY_LANES and op.dtype.kind == "f"
+    real = op.dtype.kind == "f"
+    across = real and lanes >= MANY_LANES
 
     def tiled(plan: Plan) -> tuple[Plan, float]:
         """Return `plan` with a tile that stays in cache, and the cost of one `eigh` in it."""
@@ -112,8 +113,8 @@ def _together(
     if gram:
         plan, eigh = tiled(full)
         costs[plan] = start + forming + eigh + 6e-7 + 2e-8 * n * plan.count(n)
-    # Filters have no estimate to give when steps run out.
-    if settings.max_steps is None and width and not (sharp and width < alone.count(n)):
+    # Filters have no estimate to give when steps run out, and XLA's complex products are too slow.
+    if real and settings.max_steps is None and width and not (sharp and width < alone.count(n)):
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
         plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone))
         shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
