@@ -207,6 +207,15 @@ class TestStatistics:
         X[0] = 1e30  # a masked row may hold anything finite
         check_state(repeated, jsvd.fit(X, K, center=True, weights=weights), center=True)
 
+    @pytest.mark.parametrize("convert", [jnp.asarray, scipy.sparse.csr_array])
+    @pytest.mark.parametrize("rows", [8, 120])
+    def test_weights_on_a_wide_matrix(self, rows, convert):
+        X = decaying((rows, 2500), dtype=np.complex64) + 0.01
+        for kept in rows, 3:  # the second leaves a rank below k
+            weights = np.arange(rows) % 4 / 2 * (np.arange(rows) < kept)
+            state, Z = jsvd.fit_transform(convert(X), K, center=True, weights=weights)
+            check_state(X, state, True, weights, Z, implicit=convert is not jnp.asarray)
+
     @pytest.mark.parametrize(("center", "weighted"), [(False, False), (True, False), (True, True)])
     def test_sparse(self, center, weighted):
         X = random_sparse(SHAPE[::-1], dtype=np.complex64 if weighted else np.float32)

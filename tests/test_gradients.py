@@ -168,15 +168,40 @@ def fitted(X, weights, center):
 
 
 @pytest.mark.parametrize(
-    ("method", "center", "dtype"),
-    [("direct", False, np.float64), ("lanczos", True, np.complex128)],
+    ("method", "center", "dtype", "shape"),
+    [
+        ("direct", False, np.float64, SHAPE),
+        ("lanczos", True, np.complex128, SHAPE),
+        ("eigh", True, np.float64, (20, 50)),
+    ],
     indirect=["method"],
 )
-def test_state_and_transforms(method, x64, center, dtype):
-    X, w = decaying(dtype=dtype) + 0.01, np.arange(SHAPE[0]) % 4 / 2
+def test_state_and_transforms(method, x64, center, dtype, shape):
+    X, w = decaying(shape, dtype=dtype) + 0.01, np.arange(shape[0]) % 4 / 2
     dX, dw = jax.jit(jax.grad(lambda X, w: linear(fitted(X, w, center)), (0, 1)))(X, w)
     check_gradient(dX, lambda X: linear(reference_fit(X, w, center)), X)
     check_gradient(dw, lambda w: linear(reference_fit(X, w, center)), w)
+
+
+@pytest.mark.parametrize("shape", [(12, 8), (12, 80)])
+def test_masked_rows_beside_a_rank_below_k(shape):
+    X, w = gaussian(*shape), np.float32([1, 2, 1] + [0] * 9)
+
+    @jax.jit
+    @jax.grad
+    def gradient(w, kept):
+        state = jsvd.fit(X, K, weights=w)
+        return linear([state.components * kept[:, None], state.singular_values * kept])
+
+    def expected(w):
+        values, V = np.linalg.eigh(exact(X).T * w @ exact(X))
+        Vt = reference((V * np.arange(len(V))).T, K)[2]
+        return linear([Vt * kept[:, None], np.sqrt(abs(values[::-1][:K])) * kept])
+
+    kept = np.arange(K) < 3
+    assert np.linalg.norm(gradient(w, kept | True)) < 1e3
+    # A step in a zero weight adds a value of its own, which these three do not feel.
+    check_gradient(gradient(w, kept), expected, w)
 
 
 @pytest.mark.parametrize("wrap", ["prepared", "bcoo"])

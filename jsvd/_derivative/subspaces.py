@@ -13,7 +13,8 @@ With `E = dX V`, `F = dX^H U` and `P = I - V V^H`, differentiating `X^H X V = V 
 
 The second line is the only place where the discarded spectrum enters. Since `M` is diagonal it
 splits into one positive definite system for each column, as long as `s_k > s_(k+1)`. Row weights
-`W` make `U^H` mean `U^H W`, and add `U^H dW U M / 2` to `dM`.
+`W` make `U^H` mean `U^H W`, and add `U^H dW X V / 2` to `dM`. The column of a zero value takes
+all of that, since its row of `dM` cannot carry the other half.
 
 The rule is written for a general `M`, and calls the function that it differentiates. So JAX can
 differentiate the rule itself, to any order.
@@ -31,7 +32,7 @@ from jsvd._derivative.outside import solve_outside
 from jsvd._linalg import divide, project_out
 from jsvd._operators.operator import Operator
 from jsvd._options import Settings
-from jsvd._solvers import solve, tie_width
+from jsvd._solvers import is_null, solve, tie_width
 from jsvd._solvers.solution import Solution
 from jsvd._sums import dot
 from jsvd._tangents import is_perturbed, tangent_of, transposable
@@ -74,7 +75,8 @@ def _subspaces_jvp(
     E = tangent_of(lambda op: op.matmat(V), op, d_op)
     dM, right = inside_and_outside(E, tangent_of(lambda op: op.rmatmat(U), op, d_op))
     if is_perturbed(d_op.rows):
-        dM = dM + dot(tangent_of(lambda rows: rows.inner(U, U), op.rows, d_op.rows), M) / 2
+        share = jnp.where(is_null(op, solution.s[: settings.k]), 1, 0.5)
+        dM = dM + share * tangent_of(lambda rows: rows.inner(U, result.Z), op.rows, d_op.rows)
     dV = jnp.zeros_like(V)
     if settings.k < len(V):
         dV = solve_outside(op, M, V, right, solution, tie, settings.max_steps)

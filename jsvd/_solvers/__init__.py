@@ -46,6 +46,11 @@ def tie_width(op: Operator, s: Array) -> Array:
     return tolerances(op.dtype).tie * jnp.maximum(s[0], op.offset())
 
 
+def is_null(op: Operator, s: Array) -> Array:
+    """Tell which of the singular values `s` are zero but for rounding."""
+    return s <= tolerances(op.dtype).zero * jnp.maximum(s[0], op.offset())
+
+
 def goal_of(op: Normal, scale: Array, settings: Settings, sharp: bool) -> Goal:
     """State what the iteration must reach. The offset carries a NaN `scale` into it."""
     tol = tolerances(op.dtype).residual if settings.tol is None else settings.tol
@@ -65,12 +70,13 @@ def _solve(
     k, side, seed = settings.k, _short_side(op, settings.k), seed_of(settings.key)
     solution = _search(side, settings, plan, sharp).trimmed(count)
     if side is not op:
-        solution = solution._replace(V=_left_vectors(side, side.matmat(solution.V), seed))
+        V = _left_vectors(side, side.matmat(solution.V), solution.s, seed)
+        solution = solution._replace(V=V)
     if sharp and tolerances(op.dtype).eps > tolerances(float).eps:
         solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])
-    return solution, _left_vectors(op, Z, seed), Z
+    return solution, _left_vectors(op, Z, solution.s[:k], seed), Z
 
 
 def _short_side(op: Operator, k: int) -> Operator:
@@ -112,11 +118,19 @@ def _warm_vectors(op: Operator, settings: Settings) -> Array | None:
     return op.rmatmat(V) if op.flipped else V
 
 
-def _left_vectors(op: Operator, Z: Array, seed: Array) -> Array:
+def _left_vectors(op: Operator, Z: Array, s: Array, seed: Array) -> Array:
     """Normalise the columns of `Z = X V`, and complete them where a value is zero.
 
     Going in order removes from each column the rounding error that the larger ones left in it.
     """
     if op.rows.axis_name is not None:
         seed = fold(seed, lax.axis_index(op.rows.axis_name))
-    return orthonormalise(Z, fold(seed, -2), inner_product=op.inner)
+    if op.flipped or op.rows.weights is None:
+        return orthonormalise(Z, fold(seed, -2), inner_product=op.inner)
+    # Too few rows may have any weight to hold a completion, so here such columns stay zero.
+    null = is_null(op, s)
+
+    def inner(A: Array, B: Array) -> Array:
+        return jnp.where(null | null[:, None], jnp.eye(len(s), dtype=A.dtype), op.inner(A, B))
+
+    return orthonormalise(Z * ~null, fold(seed, -2), inner_product=inner)
