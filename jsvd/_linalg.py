@@ -70,7 +70,7 @@ def orthonormalise(
     underflow = np.finfo(W.dtype).tiny / eps**2  # a smaller sum of squares may have lost terms
 
     def one_pass(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        W, shifted, left = carry
+        W, shift, left = carry
         removed = jnp.zeros(width, W.real.dtype)
         if against is not None:
             overlap = dot(against, W.conj()).conj()
@@ -78,16 +78,18 @@ def orthonormalise(
         G = inner_product(W, W)
         kept = jnp.sum(G.real, 0, where=identity != 0)
         unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0
-        C = inverse_cholesky(unit[:, None] * G * unit + shifted * (8 * width * eps) * identity)
+        C = inverse_cholesky(unit[:, None] * G * unit + shift * identity)
         # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
         growth = abs2(C).sum(0)
         broke = ~jnp.all(jnp.isfinite(growth))
         exact = removed + underflow <= kept
-        clean = ~shifted & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
+        clean = (shift == 0) & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
         W = narrow_dot(W, unit[:, None] * jnp.where(broke, identity, C))
         left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))
         stir = lambda W: W + ~clean * eps * noise(fold(seed, left), *kind)  # noqa: E731
-        return lax.cond(left > 0, stir, lambda W: W, W), broke, left
+        # Long sums of equal terms can round by more than the first shift, so it grows as needed.
+        shift = jnp.where(broke, jnp.maximum(8 * width * eps, 16 * shift), 0)
+        return lax.cond(left > 0, stir, lambda W: W, W), shift, left
 
-    start = (W, jnp.bool_(False), jnp.int32(_MOST_PASSES))
+    start = (W, jnp.zeros((), W.real.dtype), jnp.int32(_MOST_PASSES))
     return lax.while_loop(lambda carry: carry[2] > 0, one_pass, start)[0]
