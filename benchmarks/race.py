@@ -56,6 +56,9 @@ FAMILIES = {
         generated(gaussian, 10, (800, 36, 60)),
         generated(power_law, 20, (200, 150, 72), 0.6),
         generated(gaussian, 2, (10_000, 64, 3)),
+        generated(gaussian, 50, (32, 200, 400)),
+        generated(power_law, 8, (900, 500, 20), 0.8),
+        generated(power_law, 3, (8750, 10, 80), 1.2),
     ],
     "gradient": [
         generated(power_law, 8, (256, 512), 1),
@@ -80,9 +83,9 @@ HELD_OUT = {
     ],
     "vmap": [
         generated(power_law, 5, (64, 600, 200), 1.2),
-        generated(gaussian, 50, (32, 200, 400)),
-        generated(power_law, 8, (900, 500, 20), 0.8),
-        generated(power_law, 3, (8750, 10, 80), 1.2),
+        generated(power_law, 5, (2500, 40, 50), 1.2),
+        generated(power_law, 4, (1600, 12, 133), 0.8),
+        generated(power_law, 2, (945, 273, 12), 1.2),
     ],
     "gradient": [
         generated(power_law, 16, (1000, 1000), 0.7),

@@ -26,14 +26,12 @@ def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Arra
 
     Unless `sharp`, the solution has one spare value at most, whatever the method.
     """
+    k, side = settings.k, _short_side(op, settings.k)
     # A batch may take another method, but must give results of the same shape.
-    side = _short_side(op, settings.k)
-    count = (
-        choose.choose(side, settings, sharp, 1).count(side.shape[1]) if sharp else settings.k + 1
-    )
+    count = choose.choose(side, settings, sharp, 1).count(side.shape[1]) if sharp else k + 1
 
     def run(lanes: int, op: Operator, settings: Settings) -> tuple[Solution, Array, Array]:
-        plan = choose.choose(_short_side(op, settings.k), settings, sharp, lanes)
+        plan = choose.choose(_short_side(op, k), settings, sharp, lanes)
         planned = functools.partial(_solve, plan=plan, sharp=sharp, count=count)
         return in_tiles(planned, plan.tile)(op, settings)
 
