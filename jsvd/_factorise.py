@@ -4,6 +4,7 @@ Each is one call of LAPACK or its kin. For a batch of small real matrices on the
 far more than their arithmetic, and a form that works on all lanes at once takes over.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +18,23 @@ from jsvd._batching import in_tiles, mend_lanes, with_rule
 from jsvd._random import noise
 from jsvd._sums import adjoint, dot, inner
 from jsvd._tolerances import tolerances
-from jsvd._tridiagonal import polished, rough_eigenpairs
+from jsvd._tridiagonal import are_eigenpairs, polished, rough_eigenpairs, rough_singular_pairs
 
 _Factorise = Callable[[Array], Any]
 
 #: The longest side at which working across the lanes is faster.
-TINY_SVD, SMALL_CHOLESKY, SMALL_EIGH = 16, 32, 128
+SMALL_SVD, SMALL_CHOLESKY, SMALL_EIGH = 160, 32, 128
+#: For tiny matrices with few columns, rotations beat bisection. Ties do not trouble them, so they
+#: also beat LAPACK where it would have to redo more than this share of the lanes.
+_TINY_SVD, _FEW_COLUMNS, _MANY_TIES = 16, 4, 0.35
 #: Fewer lanes than this do not fill the vector units, nor repay the fixed cost of an operation.
 MANY_LANES = 32
 #: Eigenvalues this far apart, relative to the largest, have vectors that a Newton step can correct.
 _FAR_APART = 0.01
 #: Eigenvalues up to this many eps times the largest are zero but for rounding.
 _NULL = 4
+#: Vectors that take a larger squared change to become orthonormal may be copies of each other.
+_MOST_CHANGE = 0.25
 
 
 def finite_or_zero(A: Array) -> Array:
@@ -36,15 +42,28 @@ def finite_or_zero(A: Array) -> Array:
     return jnp.where(jnp.isfinite(A), A, 0)
 
 
-def right_svd(A: Array) -> tuple[Array, Array]:
-    """Return the singular values and right vectors of a matrix that is not wide."""
+def right_svd(A: Array, count: int) -> tuple[Array, Array]:
+    """Return the first `count` singular values and right vectors of a matrix that is not wide."""
+    tiny = len(A) <= _TINY_SVD
 
     def one(A: Array) -> tuple[Array, Array]:
         _, s, Vt = jnp.linalg.svd(A, full_matrices=False)
-        return s, adjoint(Vt)
+        return s[:count], adjoint(Vt[:count])
 
-    across = _lanes_last(jacobi) if len(A) <= TINY_SVD else None
-    return _batched(one, across, finite_or_zero(A))
+    def by_rotations(A: Array) -> tuple[Array, Array]:
+        s, V = _lanes_last(jacobi)(A)
+        return s[:, :count], V[..., :count]
+
+    def by_bisection(A: Array) -> tuple[Array, Array]:
+        s, V = _lanes_last(lambda A: rough_singular_pairs(A, count))(A)
+        V, good = polished(completed(s, V))
+        mend = functools.partial(mend_lanes, in_tiles(one, 1), results=(s, V), failed=~good)
+        if not tiny:
+            return mend(A)
+        return lax.cond(jnp.mean(~good) > _MANY_TIES, by_rotations, mend, A)
+
+    across = by_rotations if tiny and A.shape[1] <= _FEW_COLUMNS else by_bisection
+    return _batched(one, across if len(A) <= SMALL_SVD else None, finite_or_zero(A))
 
 
 def eigh_descending(A: Array) -> tuple[Array, Array]:
@@ -69,8 +88,8 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
 
     def across(A: Array) -> tuple[Array, Array]:
         values, V = _lanes_last(lambda A: rough_eigenpairs(A, count))(A)
-        V, good = polished(A, values, completed(values, V))
-        return mend_lanes(in_tiles(one, 1), A, (values, V), ~good)
+        V, good = polished(completed(values, V))
+        return mend_lanes(in_tiles(one, 1), A, (values, V), ~(good & are_eigenpairs(A, values, V)))
 
     return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, A)
 
@@ -89,13 +108,16 @@ def inverse_cholesky(G: Array) -> Array:
 def completed(values: Array, V: Array) -> Array:
     """Give a stack of eigenvectors new ones for the values that are lost in rounding.
 
-    Those are tied, which defeats bisection. But any orthonormal completion serves.
+    Those are tied, which defeats bisection. But any orthonormal completion serves. A lane turns NaN
+    where its other vectors are copies of each other, since only rounding could tell them apart.
     """
     null = values <= _NULL * tolerances(V.dtype).eps * values[:, :1]
 
     def cholesky_qr(i: Array, V: Array) -> Array:
         V = jnp.where(null[:, None] & (i == 0), noise(0, V.shape[1:], V.dtype), V)
-        return dot(V, jax.vmap(lambda V: inverse_cholesky(inner(V, V)))(V))
+        C = jax.vmap(lambda V: inverse_cholesky(inner(V, V)))(V)
+        change = jnp.where(null[:, None], 0, C - np.eye(C.shape[1], dtype=C.dtype))
+        return dot(V, jnp.where((change**2).sum((1, 2), keepdims=True) <= _MOST_CHANGE, C, jnp.nan))
 
     result: Array = lax.fori_loop(0, jnp.where(null.any(), 2, 0), cholesky_qr, V)
     return result

@@ -1,8 +1,9 @@
-"""The leading eigenpairs of small symmetric matrices, whose last axis counts the lanes of a batch.
+"""Leading eigenpairs and singular pairs of small real matrices, for all lanes of a batch at once.
 
-Householder reflections make the matrix tridiagonal, bisection finds its eigenvalues, and twisted
+Each problem is reduced to a tridiagonal one. Bisection finds its eigenvalues, and twisted
 factorisations give their vectors (Parlett and Dhillon). No step depends on the data, so all lanes
 keep together. Two vectors are orthogonal only to eps over their gap, and the same at a tie.
+Lanes are on the last axis, unless marked.
 """
 
 import jax
@@ -10,14 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._across import stored
-from jsvd._sums import inner, narrow_dot, sum_of_products
+from jsvd._reflections import bidiagonalise, reflected, tridiagonalise
+from jsvd._sums import inner, narrow_dot
 from jsvd._tolerances import tolerances
 
 _Pair = tuple[Array, Array]
 
-#: Up to this order, a second loop would save less than it takes to compile.
-_ONE_LOOP = 32
 #: Vectors that overlap by more may be copies of each other.
 _MOST_OVERLAP = 0.5
 #: The residual that LAPACK also reaches, in eps times the largest eigenvalue.
@@ -28,61 +27,55 @@ _MOST_RESIDUAL = 8
 def rough_eigenpairs(A: Array, count: int) -> _Pair:
     """Return the `count` largest eigenvalues of a semidefinite `A`, and unit vectors for them."""
     unit = sum(jnp.abs(A[i, i]) for i in range(len(A)))
-    unit = jnp.where(unit > 0, unit, 1)
-    diagonal, beside, reflectors = _tridiagonalise(A / unit)
+    diagonal, beside, reflectors = tridiagonalise(A / jnp.where(unit > 0, unit, 1))
     values = _bisect(diagonal, beside, count)
-
-    def reflect(V: Array, v: Array) -> tuple[Array, None]:
-        return V - v[:, None] * stored(sum_of_products(V, v)), None
-
-    V = lax.scan(reflect, _vectors(diagonal, beside, values), reflectors, reverse=True)[0]
-    return values * unit, V / jnp.sqrt(sum_of_products(V, V))
+    return values * unit, reflected(_vectors(diagonal, beside, values), reflectors)
 
 
-def polished(A: Array, values: Array, V: Array) -> _Pair:
-    """Orthonormalise rough eigenvectors, lanes first, and tell in which lanes they are accurate.
+@jax.jit(static_argnums=1)
+def rough_singular_pairs(A: Array, count: int) -> _Pair:
+    """Return the `count` largest singular values, and unit right vectors, with nothing squared.
+
+    The values of a bidiagonal matrix are the eigenvalues of a tridiagonal one, with its entries in
+    turn beside a diagonal of zeros (Golub and Kahan). There only relative gaps count.
+    """
+    unit = jnp.abs(A).max((0, 1))
+    diagonal, beside, reflectors = bidiagonalise(A.swapaxes(0, 1) / jnp.where(unit > 0, unit, 1))
+    in_turn = jnp.stack([diagonal, jnp.pad(beside, ((0, 1), (0, 0)))], 1)
+    beside = in_turn.reshape(-1, len(unit))[:-1]
+    zeros = jnp.zeros((len(beside) + 1, 1), A.dtype)
+    s = _bisect(zeros, beside, count)
+    return s * unit, reflected(_vectors(zeros, beside, s)[::2], reflectors)
+
+
+def polished(V: Array) -> _Pair:
+    """Orthonormalise rough vectors, lanes first, and tell in which lanes that worked.
 
     A Newton-Schulz step squares their overlap, and adds no more to a residual than it already has.
     """
-    eps, identity = tolerances(A.dtype).eps, np.eye(V.shape[-1], dtype=A.dtype)
+    eps, identity = tolerances(V.dtype).eps, np.eye(V.shape[-1], dtype=V.dtype)
 
     def step(carry: _Pair) -> _Pair:
-        overlap = jax.vmap(inner)(carry[0], carry[0]) - identity
-        return carry[0] - narrow_dot(carry[0], overlap) / 2, (overlap**2).sum((1, 2))
+        V, defect = carry
+        overlap = jax.vmap(inner)(V, V) - identity
+        # Enough steps would blow rounding up into a new direction, so a lane fails for good.
+        defect = jnp.where(defect <= _MOST_OVERLAP**2, (overlap**2).sum((1, 2)), defect)
+        return V - narrow_dot(V, overlap) / 2, defect
 
     def goes_on(carry: _Pair) -> Array:
         return jnp.any((carry[1] > eps) & (carry[1] <= _MOST_OVERLAP**2))
 
-    V, defect = lax.while_loop(goes_on, step, (V, jnp.full_like(values[:, 0], _MOST_OVERLAP**2)))
-    unit = jnp.where(values[:, :1, None] > 0, values[:, :1, None], 1)
-    residuals = (((narrow_dot(A, V) - V * values[:, None]) / unit) ** 2).sum(1)
+    V, defect = lax.while_loop(goes_on, step, (V, jnp.full_like(V[:, 0, 0], _MOST_OVERLAP**2)))
+    return V, defect <= eps
+
+
+def are_eigenpairs(A: Array, values: Array, V: Array) -> Array:
+    """Tell in which lanes, on the first axis, the residuals are down to rounding."""
+    limits, unit = tolerances(A.dtype), jnp.where(values[:, :1] > 0, values[:, :1], 1)
+    residuals = (((narrow_dot(A, V) - V * values[:, None]) / unit[:, None]) ** 2).sum(1)
     # The largest pairs come out worst, and may use all that the contract allows for rounding.
-    limit = jnp.maximum(_MOST_RESIDUAL * eps, tolerances(A.dtype).rounding * values / unit[:, 0])
-    return V, (defect <= eps) & jnp.all(residuals <= limit**2, 1)
-
-
-def _tridiagonalise(A: Array) -> tuple[Array, Array, Array]:
-    """Return the diagonal, the entries beside it, and the `v` of each reflection `I - v v^T`."""
-    if len(A) == 1:
-        return A[0], A[0, :0], A[:0]
-    index, least = np.arange(len(A))[:, None], tolerances(A.dtype).eps ** 4
-
-    def step(A: Array, j: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        row = stored(lax.dynamic_index_in_dim(A, j, keepdims=False))  # so `A` can change in place
-        x, (diagonal, head) = jnp.where(index > j, row, 0), lax.dynamic_slice_in_dim(row, j, 2)
-        beside = -jnp.copysign(jnp.sqrt(sum_of_products(x, x)), head)
-        size = beside * (beside - head)
-        v = stored((x - beside * (index == j + 1)) * jnp.where(size > least, lax.rsqrt(size), 0))
-        Av = stored(sum_of_products(A, v))
-        w = stored(Av - stored(sum_of_products(Av, v)) / 2 * v)
-        return A - v[:, None] * w - w[:, None] * v, (diagonal, beside, v)
-
-    # A loop has one shape, so a large matrix goes on in a new one when it is half done.
-    done = len(A) // 2 if len(A) > _ONE_LOOP else len(A) - 1
-    A, first = lax.scan(step, A, jnp.arange(done))
-    diagonal, beside, v = _tridiagonalise(A[done:, done:])
-    rest = diagonal, beside, jnp.pad(v, ((0, 0), (done, 0), (0, 0)))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), first, rest)
+    limit = jnp.maximum(_MOST_RESIDUAL * limits.eps, limits.rounding * values / unit)
+    return jnp.all(residuals <= limit**2, 1)
 
 
 def _pivot(before: Array, shifted: Array, beside: Array) -> Array:
@@ -92,22 +85,33 @@ def _pivot(before: Array, shifted: Array, beside: Array) -> Array:
 
 
 def _bisect(diagonal: Array, beside: Array, count: int) -> Array:
-    """Find the largest eigenvalues. As many lie above `x` as `T - x I` has positive pivots."""
-    rows = diagonal, jnp.pad(beside, ((1, 0), (0, 0)))
+    """Find the largest eigenvalues. As many lie above `x` as `T - x I` has positive pivots.
 
-    def halve(_: Array, interval: _Pair) -> _Pair:
-        x, radius = interval
+    The search runs over the bits of `x`, so a small value gets as many digits as a large one. One
+    that lies far below rounding comes out as zero.
+    """
+    rows, kind = (diagonal, jnp.pad(beside, ((1, 0), (0, 0)))), jnp.finfo(beside.dtype)
+
+    def as_float(bits: Array) -> Array:
+        return lax.bitcast_convert_type(bits, kind.dtype)
+
+    def halve(below: Array, bit: Array) -> tuple[Array, None]:
+        x = as_float(below + bit)
 
         def step(carry: _Pair, row: _Pair) -> tuple[_Pair, None]:
             pivot = _pivot(carry[0], row[0] - x, row[1])
             return (pivot, carry[1] + (pivot > 0)), None
 
         above = lax.scan(step, (jnp.ones_like(x), jnp.zeros_like(x)), rows)[0][1]
-        return x + jnp.where(above > np.arange(count)[:, None], radius, -radius) / 2, radius / 2
+        return below + bit * (above > np.arange(count)[:, None]), None
 
-    radius = diagonal.max(0) / 2 + jnp.abs(beside).max(0)
-    start = jnp.tile(radius, (count, 1)), radius
-    return lax.fori_loop(0, jnp.finfo(radius.dtype).nmant + 3, halve, start)[0]
+    # Gershgorin's bound, and below it as many powers of two as the type has bits.
+    bound = jnp.maximum(diagonal.max(0) + 2 * jnp.abs(beside).max(0), kind.eps)
+    span, whole = kind.bits << kind.nmant, f"int{kind.bits}"
+    floor = jnp.tile(lax.bitcast_convert_type(bound, whole) + (1 - span), (count, 1))
+    bits = jnp.asarray(span >> np.arange(1, span.bit_length()), whole)
+    below = lax.scan(halve, floor, bits)[0]
+    return as_float(below) * (below > floor)
 
 
 def _vectors(diagonal: Array, beside: Array, values: Array) -> Array:

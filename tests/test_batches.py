@@ -7,7 +7,7 @@ import pytest
 
 import jsvd
 from jsvd._factorise import completed
-from jsvd._tridiagonal import polished, rough_eigenpairs
+from jsvd._tridiagonal import are_eigenpairs, polished, rough_eigenpairs, rough_singular_pairs
 
 from oracles import (
     SHAPE,
@@ -60,7 +60,8 @@ def stack(count, shape, k, dtype=np.float32):
     [
         (500, (8, 8), 2),
         (67, (7, 13), 7),
-        (67, (70, 9), 3),
+        (67, (4, 9), 2),
+        (99, (170, 30), 12),
         (1200, (20, 20), 3),
         (99, (40, 50), 24),
         (307, SHAPE, K),
@@ -79,7 +80,7 @@ def test_every_lane_keeps_the_contract(count, shape, k):
 
 @pytest.mark.parametrize(
     ("count", "shape", "dtype"),
-    [(67, (9, 6), float), (900, (32, 24), float), (67, (24, 40), complex)],
+    [(67, (9, 6), float), (300, (170, 24), float), (67, (24, 40), complex)],
 )
 def test_double_precision(count, shape, dtype, x64):
     X = stack(count, shape, 4, dtype)
@@ -102,7 +103,8 @@ def test_eigenvectors_across_lanes_need_no_fallback(dtype, x64):
     X[1], X[2] = embedded(np.diag(np.arange(20)), (30, 20)), np.eye(30, 20)
     G = X.mT @ X
     values, V = rough_eigenpairs(G.transpose(1, 2, 0), 7)
-    V, good = polished(G, values.T, V.transpose(2, 0, 1))
+    V, good = polished(V.transpose(2, 0, 1))
+    good &= are_eigenpairs(G, values.T, V)
     assert good[1]
     assert not good[2]
     assert good.sum() >= 36
@@ -112,12 +114,34 @@ def test_eigenvectors_across_lanes_need_no_fallback(dtype, x64):
         check_rows(vectors.T)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((50, 36), np.float32), ((12, 12), np.float64)])
+def test_singular_vectors_across_lanes_need_no_fallback(shape, dtype, x64):
+    eps, i = np.finfo(dtype).eps, np.arange(shape[1])
+    spectra = [1 / (1 + i), eps ** (i / 12), (i < 4) / (1 + i), 0 * i, 1e-30 / (1 + i)]
+    X = np.stack([planted(s, shape, seed, dtype) for seed in range(4) for s in spectra])
+    s, V = rough_singular_pairs(X.transpose(1, 2, 0), 9)
+    V, good = polished(completed(s.T, V.transpose(2, 0, 1)))
+    assert good.all()
+    X, expected = X.astype(float), np.linalg.svd(X.astype(float))[1][:, :9]
+    for values in s.T, np.linalg.norm(X @ np.asarray(V), axis=1):
+        assert np.all(abs(values - expected) <= 10 * eps * expected[:, :1])
+
+
+def test_tied_lanes_among_others():
+    # Bisection gives copies of one vector at a tie, and orthonormalising those makes one up.
+    X = (np.random.default_rng(0).random((600, 8, 8)) < 0.15).astype(np.float32)
+    X[::2] = gaussian(300, 8, 8)
+    for matrix, result in zip(X, lanes(jax.vmap(lambda X: jsvd.svd(X, 3))(X)), strict=True):
+        check_svd(matrix, result)
+
+
 def test_null_vectors_need_no_fallback():
     X = gaussian(40, 30, 4) @ gaussian(40, 4, 20, seed=1)
     X[0] = 0
     G = X.mT @ X
     values, V = rough_eigenpairs(G.transpose(1, 2, 0), 9)
-    V, good = polished(G, values.T, completed(values.T, V.transpose(2, 0, 1)))
+    V, good = polished(completed(values.T, V.transpose(2, 0, 1)))
+    good &= are_eigenpairs(G, values.T, V)
     assert good[0]
     assert good.sum() >= 36
     for vectors in V[good]:

@@ -89,7 +89,7 @@ def _short_side(op: Operator, k: int) -> Operator:
 def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
     """Follow `plan`, and its fallback where it gives up."""
     if plan.direct:
-        return direct(op, settings.k)
+        return direct(op, settings.k, plan.count(op.shape[1]))
     goal, seed = goal_of(op, op.scale, settings, sharp), seed_of(settings.key)
     solution = in_rounds(op, goal, plan, seed, settings.max_steps, _warm_vectors(op, settings))
     if (fallback := plan.fallback) is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from jsvd._factorise import MANY_LANES, SMALL_EIGH, TINY_SVD
+from jsvd._factorise import MANY_LANES, SMALL_EIGH, SMALL_SVD
 from jsvd._operators.dense import Dense, dense_cost
 from jsvd._operators.operator import Operator, gram_cost
 from jsvd._options import Settings
@@ -28,6 +28,8 @@ _SERIAL_EIGH = 63
 _NEAR_CACHE = 2**19
 #: Up to this order a full `eigh` is the fallback: it is seldom run, and quick to compile.
 _LARGEST_FALLBACK_EIGH = 256
+#: The costs below are those of one round, but a tile takes as many as its worst lane needs.
+_USUAL_ROUNDS = 1.3
 
 
 class Plan(NamedTuple):
@@ -38,7 +40,7 @@ class Plan(NamedTuple):
     basis: Basis | None = None  # for Lanczos
     warm: Basis | None = None  # for a first round from a warm start
     width: int | None = None  # of the block, for filtered iteration
-    leading: int | None = None  # how many pairs of an `eigh` to keep, or None for all
+    leading: int | None = None  # how many pairs of an SVD or `eigh` to keep, or None for all
     fallback: "Plan | None" = None  # for where that gives up
     tile: int | None = 1  # how many lanes of a `vmap` to solve at once, or None for all
 
@@ -107,9 +109,12 @@ def _together(
 
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
     forming, full = gram_cost(m, n) + 3e-9 * m * n, by_eigh(n, settings.k, sharp)
-    if alone.direct and across and max(m, n) <= TINY_SVD:
-        work = n**2 * (m + n)
-        costs[Plan(direct=True, tile=CACHE // work)] = 1.4e-9 * work
+    size = max(m, n) * n
+    small = max(m, n) <= SMALL_SVD and 2 * MANY_LANES * size <= _NEAR_CACHE
+    if across and small and (gram or alone.direct) and not op.split[0]:
+        tile = max(4 * MANY_LANES, _NEAR_CACHE // size)
+        once = size * (3e-9 + 2e-10 * n) + 3e-8 * n * full.count(n)
+        costs[Plan(direct=True, leading=full.leading, tile=tile)] = start + once / _USUAL_ROUNDS
     if gram:
         plan, eigh = tiled(full)
         costs[plan] = start + forming + eigh + 6e-7 + 2e-8 * n * plan.count(n)

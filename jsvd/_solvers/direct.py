@@ -8,11 +8,11 @@ from jsvd._solvers.solution import Solution
 from jsvd._tolerances import tolerances
 
 
-def direct(op: Operator, k: int) -> Solution:
-    """Decompose a small dense operator completely."""
+def direct(op: Operator, k: int, count: int) -> Solution:
+    """Decompose a small dense operator, and keep `count` pairs."""
     m, n = op.shape
     # Weights can make the operator wide. Zero rows then complete its right vectors.
-    s, V = right_svd(jnp.pad(op.entries(), ((0, max(0, n - m)), (0, 0))))
+    s, V = right_svd(jnp.pad(op.entries(), ((0, max(0, n - m)), (0, 0))), count)
     residuals = jnp.full(k, tolerances(s.dtype).eps * s[0])
     valid = jnp.isfinite(op.scale)
     steps, converged = valid.astype(jnp.int32), valid & jnp.isfinite(s[0])
