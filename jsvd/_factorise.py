@@ -48,7 +48,12 @@ def right_svd(A: Array, count: int) -> tuple[Array, Array]:
 
     def one(A: Array) -> tuple[Array, Array]:
         _, s, Vt = jnp.linalg.svd(A, full_matrices=False)
-        return s[:count], adjoint(Vt[:count])
+        V = adjoint(Vt)
+        if tolerances(A.dtype).eps > tolerances(float).eps:
+            return s[:count], V[:, :count]
+        # In double precision LAPACK lets 50 eps of a large vector stay in a small one.
+        Z = dot(A, V)
+        return s[:count], _corrected(s**2, V, inner(Z, Z[:, :count]))
 
     def by_rotations(A: Array) -> tuple[Array, Array]:
         s, V = _lanes_last(jacobi)(A)
@@ -79,12 +84,9 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
         all_values, all_vectors = _eigh(A)
         values, V = all_values[:count], all_vectors[:, :count]
         # Rounding leaves a little of every large pair in each small one, which adds up to more
-        # than a residual may. A Newton step removes it.
-        gaps = values - all_values[:, None]
-        far = _FAR_APART * jnp.abs(all_values).max() + jnp.finfo(A.dtype).tiny
-        gaps = jnp.where(jnp.abs(gaps) > far, gaps, jnp.inf)
-        angles = dot(adjoint(all_vectors), dot(A, V) - V * values) * (1 / gaps)
-        return values, V + dot(all_vectors, angles)
+        # than a residual may.
+        overlap = dot(adjoint(all_vectors), dot(A, V) - V * values)
+        return values, _corrected(all_values, all_vectors, overlap)
 
     def across(A: Array) -> tuple[Array, Array]:
         values, V = _lanes_last(lambda A: rough_eigenpairs(A, count))(A)
@@ -121,6 +123,14 @@ def completed(values: Array, V: Array) -> Array:
 
     result: Array = lax.fori_loop(0, jnp.where(null.any(), 2, 0), cholesky_qr, V)
     return result
+
+
+def _corrected(values: Array, V: Array, overlap: Array) -> Array:
+    """Take a Newton step on the first eigenvectors. Their residuals have this `overlap` with V."""
+    count = overlap.shape[1]
+    gaps = values[:count] - values[:, None]
+    far = _FAR_APART * jnp.abs(values).max() + jnp.finfo(V.dtype).tiny
+    return V[:, :count] + dot(V, overlap * (1 / jnp.where(jnp.abs(gaps) > far, gaps, jnp.inf)))
 
 
 def _eigh(A: Array) -> tuple[Array, Array]:

@@ -297,6 +297,12 @@ def test_thousands_of_equal_terms_leave_no_false_value(method, dtype):
         assert np.all(result.s[columns.shape[1] :] <= 3e-7 * values[0])
 
 
+def test_null_vectors_beside_a_cluster_in_double_precision(x64):
+    for seed in range(12):
+        X = planted(np.r_[1.003, np.ones(5), np.zeros(27)], (40, 33), seed, float)
+        check_svd(X, jsvd.svd(X, 12))
+
+
 def test_centring_leaves_only_rounding():
     # The Gram matrix of these products is neither symmetric nor semidefinite.
     for row in np.random.default_rng(0).uniform(0.5, 1.5, (10, 7)).astype("f"):
