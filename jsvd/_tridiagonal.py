@@ -133,7 +133,16 @@ def _vectors(diagonal: Array, beside: Array, values: Array) -> Array:
     beside = jnp.pad(both_ways(beside), ((0, 1), (0, 0), (0, 0)))[:, :, None]
     pivots = lax.scan(inwards, ones, (both_ways(diagonal)[:, :, None], jnp.roll(beside, 1, 0)))[1]
     misfit = jnp.abs(pivots[:, 0] + pivots[::-1, 1] - (diagonal[:, None] - values))
-    index = np.arange(len(misfit), dtype=misfit.dtype)[:, None, None]
-    is_twist = index == jnp.where(misfit == misfit.min(0), index, 0).max(0)  # faster than `argmin`
+    is_twist = _is_least(misfit)
     halves = lax.scan(outwards, 0 * ones, (both_ways(is_twist), beside, pivots), reverse=True)[1]
     return halves[:, 0] + halves[::-1, 1] - is_twist
+
+
+def _is_least(x: Array) -> Array:
+    """Mark one smallest entry along the first axis. XLA does not vectorise `argmin`."""
+
+    def step(carry: _Pair, row: _Pair) -> tuple[_Pair, None]:
+        return (jnp.minimum(carry[0], row[0]), jnp.where(row[0] < carry[0], row[1], carry[1])), None
+
+    index = jnp.arange(len(x), dtype=x.dtype)
+    return index[:, None, None] == lax.scan(step, (x[0], 0 * x[0]), (x, index))[0][1]
