@@ -59,6 +59,9 @@ FAMILIES = {
         generated(gaussian, 50, (32, 200, 400)),
         generated(power_law, 8, (900, 500, 20), 0.8),
         generated(power_law, 3, (8750, 10, 80), 1.2),
+        generated(power_law, 5, (2500, 40, 50), 1.2),
+        generated(power_law, 4, (1600, 12, 133), 0.8),
+        generated(power_law, 12, (3000, 28, 28), 2),
     ],
     "gradient": [
         generated(power_law, 8, (256, 512), 1),
@@ -83,9 +86,10 @@ HELD_OUT = {
     ],
     "vmap": [
         generated(power_law, 5, (64, 600, 200), 1.2),
-        generated(power_law, 5, (2500, 40, 50), 1.2),
-        generated(power_law, 4, (1600, 12, 133), 0.8),
         generated(power_law, 2, (945, 273, 12), 1.2),
+        generated(power_law, 18, (129, 80, 290), 1.2),
+        generated(power_law, 2, (5681, 33, 16), 1.8),
+        generated(power_law, 5, (733, 56, 73), 1.3),
     ],
     "gradient": [
         generated(power_law, 16, (1000, 1000), 0.7),
