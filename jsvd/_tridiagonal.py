@@ -1,10 +1,13 @@
 """Leading eigenpairs and singular pairs of small real matrices, for all lanes of a batch at once.
 
-Each problem is reduced to a tridiagonal one. Bisection finds its eigenvalues, and twisted
+A matrix is reduced to two or three diagonals. Bisection finds its values, and twisted
 factorisations give their vectors (Parlett and Dhillon). No step depends on the data, so all lanes
 keep together. Two vectors are orthogonal only to eps over their gap, and the same at a tie.
 Lanes are on the last axis, unless marked.
 """
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +31,8 @@ def rough_eigenpairs(A: Array, count: int) -> _Pair:
     """Return the `count` largest eigenvalues of a semidefinite `A`, and unit vectors for them."""
     unit = sum(jnp.abs(A[i, i]) for i in range(len(A)))
     diagonal, beside, reflectors = tridiagonalise(A / jnp.where(unit > 0, unit, 1))
-    values = _bisect(diagonal, beside, count)
+    bound = diagonal.max(0) + 2 * jnp.abs(beside).max(0)  # Gershgorin's
+    values = _bisect(functools.partial(_eigenvalues_above, diagonal, beside), bound, count)
     return values * unit, reflected(_vectors(diagonal, beside, values), reflectors)
 
 
@@ -36,16 +40,17 @@ def rough_eigenpairs(A: Array, count: int) -> _Pair:
 def rough_singular_pairs(A: Array, count: int) -> _Pair:
     """Return the `count` largest singular values, and unit right vectors, with nothing squared.
 
-    The values of a bidiagonal matrix are the eigenvalues of a tridiagonal one, with its entries in
-    turn beside a diagonal of zeros (Golub and Kahan). There only relative gaps count.
+    Set the entries of a bidiagonal matrix in turn beside a diagonal of zeros. The eigenvectors then
+    hold its right and left vectors in turn (Golub and Kahan), and only relative gaps count.
     """
     unit = jnp.abs(A).max((0, 1))
     diagonal, beside, reflectors = bidiagonalise(A.swapaxes(0, 1) / jnp.where(unit > 0, unit, 1))
-    in_turn = jnp.stack([diagonal, jnp.pad(beside, ((0, 1), (0, 0)))], 1)
-    beside = in_turn.reshape(-1, len(unit))[:-1]
-    zeros = jnp.zeros((len(beside) + 1, 1), A.dtype)
-    s = _bisect(zeros, beside, count)
-    return s * unit, reflected(_vectors(zeros, beside, s)[::2], reflectors)
+    beside = jnp.pad(beside, ((0, 1), (0, 0)))
+    in_turn = jnp.stack([diagonal, beside], 1).reshape(-1, len(unit))[:-1]
+    above = functools.partial(_singular_values_above, diagonal, beside)
+    s = _bisect(above, 2 * jnp.abs(in_turn).max(0), count)
+    zeros = jnp.zeros((len(in_turn) + 1, 1), A.dtype)
+    return s * unit, reflected(_vectors(zeros, in_turn, s)[::2], reflectors)
 
 
 def polished(V: Array) -> _Pair:
@@ -79,38 +84,53 @@ def are_eigenpairs(A: Array, values: Array, V: Array) -> Array:
 
 
 def _pivot(before: Array, shifted: Array, beside: Array) -> Array:
-    """Return the next pivot in the elimination of `T - x I`, kept away from zero."""
-    pivot, least = shifted - beside**2 / before, tolerances(before.dtype).eps ** 2
+    """Return the next pivot in the elimination of `T - x I`."""
+    return _off_zero(shifted - beside**2 / before, tolerances(before.dtype).eps ** 2)
+
+
+def _off_zero(pivot: Array, least: float) -> Array:
     return jnp.where(jnp.abs(pivot) < least, least, pivot)
 
 
-def _bisect(diagonal: Array, beside: Array, count: int) -> Array:
-    """Find the largest eigenvalues. As many lie above `x` as `T - x I` has positive pivots.
+def _eigenvalues_above(diagonal: Array, beside: Array, x: Array) -> Array:
+    """Count the positive pivots of `T - x I`."""
 
-    The search runs over the bits of `x`, so a small value gets as many digits as a large one. One
-    that lies far below rounding comes out as zero.
+    def step(carry: _Pair, row: _Pair) -> tuple[_Pair, None]:
+        pivot = _pivot(carry[0], row[0] - x, row[1])
+        return (pivot, carry[1] + (pivot > 0)), None
+
+    rows = diagonal, jnp.pad(beside, ((1, 0), (0, 0)))
+    return lax.scan(step, (jnp.ones_like(x), jnp.zeros_like(x)), rows)[0][1]
+
+
+def _singular_values_above(diagonal: Array, beside: Array, x: Array) -> Array:
+    """Count the positive pivots of `B^T B - x^2 I`, in a form that loses no digits (dstqds)."""
+
+    def step(carry: _Pair, row: _Pair) -> tuple[_Pair, None]:
+        pivot = _off_zero(row[0] + carry[0], tolerances(x.dtype).eps ** 4)
+        return (carry[0] / pivot * row[1] - x**2, carry[1] + (pivot > 0)), None
+
+    return lax.scan(step, (-(x**2), jnp.zeros_like(x)), (diagonal**2, beside**2))[0][1]
+
+
+def _bisect(above: Callable[[Array], Array], bound: Array, count: int) -> Array:
+    """Find the `count` largest values up to `bound`, given how many lie `above` any point.
+
+    The search runs over the bits of a number, so a small value gets as many digits as a large one.
+    It spans as many powers of two as the type has bits, and what lies below comes out as zero.
     """
-    rows, kind = (diagonal, jnp.pad(beside, ((1, 0), (0, 0)))), jnp.finfo(beside.dtype)
+    kind = jnp.finfo(bound.dtype)
+    span, whole = kind.bits << kind.nmant, f"int{kind.bits}"
 
     def as_float(bits: Array) -> Array:
         return lax.bitcast_convert_type(bits, kind.dtype)
 
     def halve(below: Array, bit: Array) -> tuple[Array, None]:
-        x = as_float(below + bit)
+        return below + bit * (above(as_float(below + bit)) > np.arange(count)[:, None]), None
 
-        def step(carry: _Pair, row: _Pair) -> tuple[_Pair, None]:
-            pivot = _pivot(carry[0], row[0] - x, row[1])
-            return (pivot, carry[1] + (pivot > 0)), None
-
-        above = lax.scan(step, (jnp.ones_like(x), jnp.zeros_like(x)), rows)[0][1]
-        return below + bit * (above > np.arange(count)[:, None]), None
-
-    # Gershgorin's bound, and below it as many powers of two as the type has bits.
-    bound = jnp.maximum(diagonal.max(0) + 2 * jnp.abs(beside).max(0), kind.eps)
-    span, whole = kind.bits << kind.nmant, f"int{kind.bits}"
-    floor = jnp.tile(lax.bitcast_convert_type(bound, whole) + (1 - span), (count, 1))
-    bits = jnp.asarray(span >> np.arange(1, span.bit_length()), whole)
-    below = lax.scan(halve, floor, bits)[0]
+    top = lax.bitcast_convert_type(jnp.maximum(bound, kind.eps), whole)
+    floor, bits = jnp.tile(top + (1 - span), (count, 1)), span >> np.arange(1, span.bit_length())
+    below = lax.scan(halve, floor, jnp.asarray(bits, whole))[0]
     return as_float(below) * (below > floor)
 
 
