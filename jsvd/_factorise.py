@@ -23,7 +23,7 @@ from jsvd._tridiagonal import are_eigenpairs, polished, rough_eigenpairs, rough_
 _Factorise = Callable[[Array], Any]
 
 #: The longest side at which working across the lanes is faster.
-SMALL_SVD, SMALL_CHOLESKY, SMALL_EIGH = 160, 32, 128
+SMALL_SVD, SMALL_CHOLESKY, SMALL_EIGH = 112, 32, 128
 #: For tiny matrices with few columns, rotations beat bisection. Ties do not trouble them, so they
 #: also beat LAPACK where it would have to redo more than this share of the lanes.
 _TINY_SVD, _FEW_COLUMNS, _MANY_TIES = 16, 4, 0.35
