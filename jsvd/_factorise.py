@@ -17,7 +17,7 @@ from jsvd._across import eliminate, jacobi
 from jsvd._batching import in_tiles, mend_lanes, with_rule
 from jsvd._random import noise
 from jsvd._sums import adjoint, dot, inner
-from jsvd._tolerances import tolerances
+from jsvd._tolerances import is_double, tolerances
 from jsvd._tridiagonal import are_eigenpairs, polished, rough_eigenpairs, rough_singular_pairs
 
 _Factorise = Callable[[Array], Any]
@@ -49,7 +49,7 @@ def right_svd(A: Array, count: int) -> tuple[Array, Array]:
     def one(A: Array) -> tuple[Array, Array]:
         _, s, Vt = jnp.linalg.svd(A, full_matrices=False)
         V = adjoint(Vt)
-        if tolerances(A.dtype).eps > tolerances(float).eps:
+        if not is_double(A.dtype):
             return s[:count], V[:, :count]
         # In double precision LAPACK lets 50 eps of a large vector stay in a small one.
         Z = dot(A, V)

@@ -40,19 +40,16 @@ def bidiagonalise(columns: Array) -> _Reduced:
     Bosner and Drmac), so small singular values are as accurate as from LAPACK.
     """
 
-    def length(column: Array) -> Array:
-        return jnp.sqrt(sum_of_products(column, column))
-
     def step(A: Array, j: Array) -> tuple[Array, _Reduced]:
         column = stored(_entry(A, j))
-        diagonal = length(column)
+        diagonal = _length(column)
         u = stored(column * jnp.where(diagonal > tolerances(A.dtype).eps ** 2, 1 / diagonal, 0))
         beside, v = _reflection(stored(sum_of_products((A[:, i] for i in range(len(u))), u)), j)
         along_u = beside * (np.arange(len(A))[:, None] == j + 1)
         A = A - v[:, None] * stored(sum_of_products(A, v)) - along_u[:, None] * u
         return A, (diagonal, beside, v)
 
-    return _reduce(columns, step, rest=lambda A, j: A[j:], last=length)
+    return _reduce(columns, step, rest=lambda A, j: A[j:], last=_length)
 
 
 def reflected(V: Array, reflectors: Array) -> Array:
@@ -62,7 +59,7 @@ def reflected(V: Array, reflectors: Array) -> Array:
         return V - v[:, None] * stored(sum_of_products(V, v)), None
 
     V = lax.scan(reflect, V, reflectors, reverse=True)[0]
-    return V / jnp.sqrt(sum_of_products(V, V))
+    return V / _length(V)
 
 
 def _reduce(
@@ -86,10 +83,14 @@ def _reflection(x: Array, j: Array) -> tuple[Array, Array]:
     """Gather the part of `x` past entry `j` into the next entry. Return that entry, and `v`."""
     index, least = np.arange(len(x))[:, None], tolerances(x.dtype).eps ** 4
     x, head = jnp.where(index > j, x, 0), _entry(x, j + 1)
-    beside = -jnp.copysign(jnp.sqrt(sum_of_products(x, x)), head)
+    beside = -jnp.copysign(_length(x), head)
     size = beside * (beside - head)
     v = (x - beside * (index == j + 1)) * jnp.where(size > least, lax.rsqrt(size), 0)
     return beside, stored(v)
+
+
+def _length(x: Array) -> Array:
+    return jnp.sqrt(sum_of_products(x, x))
 
 
 def _entry(x: Array, j: Array) -> Array:

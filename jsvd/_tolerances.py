@@ -40,6 +40,11 @@ _DOUBLE = Tolerances(eps=2.0**-52, residual=1e-8, value=1e-10, tie=1e-9)
 DEFAULT_MAX_STEPS = 5000
 
 
+def is_double(dtype: DTypeLike) -> bool:
+    """Tell whether a real or complex computing type has double precision."""
+    return np.finfo(np.dtype(dtype)).bits == 64
+
+
 def tolerances(dtype: DTypeLike) -> Tolerances:
     """Return the thresholds for a real or complex computing type."""
-    return _DOUBLE if np.finfo(np.dtype(dtype)).bits == 64 else _SINGLE
+    return _DOUBLE if is_double(dtype) else _SINGLE

@@ -18,7 +18,7 @@ from jsvd._solvers.refine import refine
 from jsvd._solvers.ritz import Goal
 from jsvd._solvers.rounds import in_rounds
 from jsvd._solvers.solution import Solution
-from jsvd._tolerances import tolerances
+from jsvd._tolerances import is_double, tolerances
 
 
 def solve(op: Operator, settings: Settings, sharp: bool) -> tuple[Solution, Array, Array]:
@@ -70,7 +70,7 @@ def _solve(
     if side is not op:
         V = _left_vectors(side, side.matmat(solution.V), solution.s, seed)
         solution = solution._replace(V=V)
-    if sharp and tolerances(op.dtype).eps > tolerances(float).eps:
+    if sharp and not is_double(op.dtype):
         solution = refine(op, solution, k, tie_width(op, solution.s))
     solution = fail_loudly(solution, op.scale, settings)
     Z = op.matmat(solution.V[:, :k])

@@ -17,6 +17,8 @@ from jsvd._sums import CACHE
 
 #: A full SVD serves up to this many entries, where loops cost more than arithmetic.
 _MOST_DIRECT = 4096
+#: Across the lanes it serves up to this many, past which a tile outgrows the cache.
+_MOST_DIRECT_ACROSS = 8192
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
 _WIDEST_STREAMED_GRAM = 4096
 #: The length of a restart cycle: out of core, and the shortest that is of use.
@@ -110,7 +112,7 @@ def _together(
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
     forming, full = gram_cost(m, n) + 3e-9 * m * n, by_eigh(n, settings.k, sharp)
     size = max(m, n) * n
-    small = max(m, n) <= SMALL_SVD and 2 * MANY_LANES * size <= _NEAR_CACHE
+    small = max(m, n) <= SMALL_SVD and size <= _MOST_DIRECT_ACROSS
     if across and small and (gram or alone.direct) and not op.split[0]:
         tile = max(4 * MANY_LANES, _NEAR_CACHE // size)
         once = size * (3e-9 + 2e-10 * n) + 3e-8 * n * full.count(n)
