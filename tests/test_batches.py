@@ -60,6 +60,7 @@ def stack(count, shape, k, dtype=np.float32):
     [
         (500, (8, 8), 2),
         (67, (7, 13), 7),
+        (67, (70, 9), 3),
         (67, (4, 9), 2),
         (99, (170, 30), 12),
         (1200, (20, 20), 3),
@@ -80,7 +81,12 @@ def test_every_lane_keeps_the_contract(count, shape, k):
 
 @pytest.mark.parametrize(
     ("count", "shape", "dtype"),
-    [(67, (9, 6), float), (300, (170, 24), float), (67, (24, 40), complex)],
+    [
+        (67, (9, 6), float),
+        (900, (32, 24), float),
+        (300, (170, 24), float),
+        (67, (24, 40), complex),
+    ],
 )
 def test_double_precision(count, shape, dtype, x64):
     X = stack(count, shape, 4, dtype)
