@@ -326,3 +326,11 @@ def test_many_rounds_at_large_k(method):
         check_svd(X, jsvd.svd(X, 130))
     X = gaussian(260, 100) @ gaussian(100, 240, seed=1)
     check_svd(X, jsvd.svd(X, 130))
+
+
+@using("eigh")
+def test_small_values_behind_a_large_cluster(method):
+    # The second round's rounding must be that of one value of the cluster, not of their sum.
+    for seed, small in enumerate(np.geomspace(0.003, 0.03, 12)):
+        X = planted(np.r_[1, np.full(60, 0.15), np.linspace(1, 0.7, 29) * small], seed=seed)
+        check_svd(X, jsvd.svd(X, 70))

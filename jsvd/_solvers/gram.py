@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsvd._batching import over_lanes
 from jsvd._factorise import leading_eigenpairs
-from jsvd._linalg import norm, project_out
+from jsvd._linalg import divide, norm, project_out
 from jsvd._operators.operator import Normal
 from jsvd._solvers.ritz import Ritz, above
 from jsvd._sums import adjoint, dot
@@ -52,8 +53,25 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     # Twice, since the first leaves rounding along the locked vectors that may outweigh the rest.
     G = lax.fori_loop(0, jnp.where(ritz.locked > 0, 2, 0), deflate, G)
     # The shift lifts the locked directions above the spectrum and above what deflation left along
-    # them, so that they come first and stay apart.
-    shift = dot(locked * above(norm(G) + rounding, k), adjoint(locked))
+    # them, so that they come first and stay apart. The eigensolver's rounding grows with it.
+    bound = _spectral_bound(G, needed=over_lanes(ritz.locked > 0))
+    shift = dot(locked * above(bound + rounding, k), adjoint(locked))
     values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
     ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))
+
+
+def _spectral_bound(G: Array, needed: Array) -> Array:
+    """Bound the 2-norm by `|(G G^H)^4|^(1/8)`, if `needed`. Rounding noise is not Hermitian.
+
+    The Frobenius norm of `G` itself is too large by the root of the count of large values.
+    """
+
+    def square(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        power, bound, root = carry
+        size = norm(power)
+        power = divide(power, size, size > 0)
+        return dot(power, adjoint(power)), bound * size**root, root / 2
+
+    one = jnp.ones((), G.real.dtype)
+    return lax.fori_loop(0, jnp.where(needed, 4, 0), square, (G, one, one))[1]
