@@ -334,3 +334,13 @@ def test_small_values_behind_a_large_cluster(method):
     for seed, small in enumerate(np.geomspace(0.003, 0.03, 12)):
         X = planted(np.r_[1, np.full(60, 0.15), np.linspace(1, 0.7, 29) * small], seed=seed)
         check_svd(X, jsvd.svd(X, 70))
+
+
+def test_large_k_takes_one_checked_svd():
+    for name, X in hard_matrices((200, 200), 100).items():
+        check_svd(X, result := jsvd.svd(X, 100))
+        assert result.info.steps == 1 or name in ("constant", "offset")
+    # LAPACK alone leaves twice the allowed residual here.
+    X = np.tile(1 + gaussian(200, 1), 200)
+    check_svd(X, jsvd.svd(X, 100))
+    assert np.isnan(jax.vmap(lambda X: jsvd.svdvals(X, 100))(X[None] * np.inf)).all()

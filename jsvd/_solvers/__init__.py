@@ -13,7 +13,7 @@ from jsvd._options import Settings
 from jsvd._random import fold, seed_of
 from jsvd._solvers import choose
 from jsvd._solvers.choose import Plan
-from jsvd._solvers.direct import direct
+from jsvd._solvers.direct import checked_direct, direct
 from jsvd._solvers.refine import refine
 from jsvd._solvers.ritz import Goal
 from jsvd._solvers.rounds import in_rounds
@@ -88,10 +88,13 @@ def _short_side(op: Operator, k: int) -> Operator:
 
 def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
     """Follow `plan`, and its fallback where it gives up."""
-    if plan.direct:
+    if plan.direct and plan.fallback is None:
         return direct(op, settings.k, plan.count(op.shape[1]))
     goal, seed = goal_of(op, op.scale, settings, sharp), seed_of(settings.key)
-    solution = in_rounds(op, goal, plan, seed, settings.max_steps, _warm_vectors(op, settings))
+    if plan.direct:
+        solution = checked_direct(op, settings.k, goal.tol)
+    else:
+        solution = in_rounds(op, goal, plan, seed, settings.max_steps, _warm_vectors(op, settings))
     if (fallback := plan.fallback) is None:
         return solution
     count = min(len(solution.s), fallback.count(op.shape[1]))

@@ -17,6 +17,8 @@ from jsvd._sums import CACHE
 
 #: A full SVD serves up to this many entries, where loops cost more than arithmetic.
 _MOST_DIRECT = 4096
+#: With more rows its sums can round badly, so it needs a check.
+_LONGEST_UNCHECKED = 512
 #: Across the lanes it serves up to this many, past which a tile outgrows the cache.
 _MOST_DIRECT_ACROSS = 8192
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
@@ -62,6 +64,10 @@ def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
     # A loop over lanes would starve an accelerator, and cut them off from a sum over a `vmap` axis.
     if jax.default_backend() != "cpu" or op.rows.axis_name is not None:
         return plan._replace(tile=None)
+    if _is_whole(op) and _has_room_for_gram(op) and not plan.direct:
+        checked = Plan(direct=True, fallback=by_eigh(op.shape[1], settings.k, sharp))
+        costs[checked] = _svd_cost(*op.shape)
+        plan = min(costs, key=costs.__getitem__)
     if lanes > 1 and op.has_entries:
         costs |= _together(op, settings, sharp, lanes, plan)
     return min(costs, key=costs.__getitem__)
@@ -70,13 +76,12 @@ def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
 def _alone(op: Operator, k: int, sharp: bool) -> dict[Plan, float]:
     """Return the plans for one matrix, with their costs."""
     m, n = op.shape
-    whole = op.has_entries and not op.split[0] and op.rows.axis_name is None
-    if whole and max(m, n) * n <= _MOST_DIRECT:
-        return {Plan(direct=True): 1e-5 + 1e-9 * m * n**2 + 7e-8 * n**2}
+    if _is_whole(op) and m <= _LONGEST_UNCHECKED and max(m, n) * n <= _MOST_DIRECT:
+        return {Plan(direct=True): _svd_cost(m, n)}
 
     product, block = op.matrix.cost, _block(op, k)
     basis = lanczos_basis(n, k, block, product(block))
-    full_eigh = {by_eigh(n, k, sharp): 3e-5 + gram_cost(m, n) + _eigh_cost(n)}
+    full_eigh = {by_eigh(n, k, sharp): 3e-5 + gram_cost(m, n) + _eigh_cost(n) * _eigh_rounds(k)}
     if basis is None:
         return full_eigh
 
@@ -119,11 +124,12 @@ def _together(
         costs[Plan(direct=True, leading=full.leading, tile=tile)] = start + once / _USUAL_ROUNDS
     if gram:
         plan, eigh = tiled(full)
-        costs[plan] = start + forming + eigh + 6e-7 + 2e-8 * n * plan.count(n)
+        searching = eigh * _eigh_rounds(settings.k) + 6e-7 + 2e-8 * n * plan.count(n)
+        costs[plan] = start + forming + searching
     # Filters have no estimate to give when steps run out, and XLA's complex products are too slow.
     if real and settings.max_steps is None and width and not (sharp and width < alone.count(n)):
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
-        plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone))
+        plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone.fallback or alone))
         shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
         costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
         if gram:
@@ -143,6 +149,11 @@ def _block(op: Operator, k: int) -> int:
     if k > 64 or (k > 16 and entries and entries > CACHE):
         return 16
     return 4 if k <= 2 and entries and entries <= CACHE // 8 else 8
+
+
+def _is_whole(op: Operator) -> bool:
+    """Tell whether all entries lie on one device."""
+    return op.has_entries and not op.split[0] and op.rows.axis_name is None
 
 
 def _has_room_for_gram(op: Operator) -> bool:
@@ -198,6 +209,15 @@ def _lanczos_cost(n: int, k: int, basis: Basis, product: float) -> float:
 
 def _expected_turns(k: int, block: int) -> float:
     return 2.5 * k / block + 10
+
+
+def _eigh_rounds(k: int) -> float:
+    """More values span more decades, and each decade takes another full `eigh`."""
+    return max(1, math.log(k / 7, 4))
+
+
+def _svd_cost(m: int, n: int) -> float:
+    return 1e-5 + 8e-8 * n**2 + m * n * (5e-9 + 4e-11 * n)
 
 
 def _turn_cost(n: int, block: int, size: int) -> float:
