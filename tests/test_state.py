@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import pytest
 import threadpoolctl
 
 import jsvd
+from jsvd._factorise import MANY_LANES
 
 from oracles import (
     K,
@@ -153,9 +155,13 @@ def test_stacked_state_is_refused():
 
 @using("direct", "eigh")
 def test_three_vmapped_fits_do_not_deadlock(method):
-    batches = gaussian(3, 64, 48, 48)
+    batches = gaussian(3, MANY_LANES - 1, 48, 48)  # more lanes would not go to LAPACK
     fit = jax.vmap(lambda X: jsvd.fit(X, 4).singular_values)
     three = jax.jit(lambda a, b, c: (fit(a), fit(b), fit(c)))
+    # The hang comes only now and then, so look for its cause: a LAPACK call on a whole stack.
+    program = three.trace(*batches).lower(lowering_platforms=("cpu",)).as_text()
+    operands = re.findall(r"@lapack_.*: \(tensor<([\dx]+)xf32>", program)
+    assert {shape.count("x") for shape in operands} == {1}
     for _ in range(100):
         values = jax.block_until_ready(three(*batches))
     np.testing.assert_allclose(values, np.linalg.svd(batches, compute_uv=False)[..., :4], rtol=1e-4)
