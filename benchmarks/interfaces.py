@@ -17,7 +17,7 @@ from flax import nnx
 from sklearn.decomposition import IncrementalPCA, TruncatedSVD
 
 import jsvd
-from benchmarks import measure
+from benchmarks import contenders, measure
 from benchmarks.cases import gaussian, power_law, reference_values, words
 from benchmarks.measure import Call, ms
 
@@ -97,6 +97,13 @@ def _others() -> Iterator[Pair]:
         lambda: jsvd.fit(small, 5),
         "scikit-learn",
         lambda: TruncatedSVD(5).fit(small),
+    )
+    square = jnp.asarray(power_law((1000, 1000), 1))
+    yield (
+        "svd, 1000 x 1000, k = 500",
+        lambda: jsvd.svd(square, 500),
+        "jnp.linalg.svd",
+        lambda: contenders.full_svd(square, 500),
     )
     S = words(30_000, 10_000, 30)
     for label, A, peer in ("A @ V", jsvd.sparse(S), S), ("A.T @ U", jsvd.sparse(S).T, S.T):
