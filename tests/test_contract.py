@@ -344,3 +344,19 @@ def test_large_k_takes_one_checked_svd():
     X = np.tile(1 + gaussian(200, 1), 200)
     check_svd(X, jsvd.svd(X, 100))
     assert np.isnan(jax.vmap(lambda X: jsvd.svdvals(X, 100))(X[None] * np.inf)).all()
+
+
+@using("lanczos")
+def test_levels_many_decades_apart(method, x64):
+    # Locking the largest values leaves their rounding in every product.
+    for seed, (middle, low) in enumerate([(3e-4, 1e-7), (1e-4, 2e-8), (2e-7, 3e-13)]):
+        values = np.r_[1, 1, middle, middle / 2, low, np.geomspace(low / 30, low / 40, 85)]
+        X = planted(values, seed=seed, dtype=float)
+        check_svd(X, jsvd.svd(X, K))
+
+
+@using("gram")
+def test_cluster_at_the_limit_of_one_round(method):
+    for seed, low in enumerate(np.linspace(0.06, 0.09, 120)):
+        values = np.r_[np.ones(5 + seed % 30), low * np.linspace(1, 0.999, 200)][:200]
+        check_svd(X := planted(values, (300, 200), seed), jsvd.svd(X, 40))

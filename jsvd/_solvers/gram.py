@@ -13,9 +13,6 @@ from jsvd._solvers.ritz import Ritz, above
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
-#: A whole dense matrix picks up more rounding than the small banded one of Lanczos.
-_FULL_EIGH_GROWTH = 2
-
 
 class Gram(NamedTuple):
     """A Gram matrix, and the residual that the rounding of its entries may cause."""
@@ -57,7 +54,7 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     bound = _spectral_bound(G, needed=over_lanes(ritz.locked > 0))
     shift = dot(locked * above(bound + rounding, k), adjoint(locked))
     values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
-    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values), _FULL_EIGH_GROWTH)
+    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values))
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))
 
 

@@ -12,7 +12,9 @@ from jsvd._pytree import pytree, static
 from jsvd._tolerances import tolerances
 
 #: Rounding in an eigensolver leaves residuals of this many eps times its largest eigenvalue.
-_EIGENSOLVER_NOISE = 4
+_EIGENSOLVER_NOISE = 8
+#: A product with `X` rounds by about eps s1, of which this share lies along any one left vector.
+_PRODUCT_NOISE = 0.12
 #: The share of `tol` that such rounding may take in a solution that will be differentiated.
 _SHARP_NOISE = 0.1
 #: Values further apart than this separate within a few turns, however loose `tol` is.
@@ -64,13 +66,23 @@ class Ritz(NamedTuple):
         """Permute the pairs."""
         return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
 
-    def with_active(self, values: Array, error: Array, growth: int = 1) -> "Ritz":
-        """Take the active pairs from a new eigensolve, with `growth` times the usual rounding."""
+    def with_active(self, values: Array, error: Array) -> "Ritz":
+        """Take the active pairs from a new eigensolve."""
         active = self.active
         top = jnp.max(jnp.where(active, values, 0))
-        noise = growth * _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
+        noise = _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
         numbers = jnp.stack([values, error, jnp.full_like(values, noise)], 1)
         return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
+
+    def with_product_noise(self, offset: Array) -> "Ritz":
+        """Count the rounding of `X V`, which locking does not shrink: `X` stays as large as it was.
+
+        `X^H` multiplies that error by the largest active value.
+        """
+        s, eps = jnp.sqrt(self.values), tolerances(self.values.dtype).eps
+        rounding = _PRODUCT_NOISE * eps * jnp.maximum(s.max(), offset)
+        noise = jnp.maximum(self.noise, rounding * self.active * jnp.max(s * self.active))
+        return self._replace(numbers=jnp.stack([self.values, self.error, noise], 1))
 
 
 def above(bound: Array, count: int) -> Array:

@@ -59,6 +59,8 @@ def in_rounds(
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
             ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
+            if gram is None:
+                ritz = ritz.with_product_noise(goal.offset)
         else:
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
@@ -71,6 +73,7 @@ def in_rounds(
     if guess is not None and plan.warm is not None:
         allowed = budget * ((budget < _COLD_STEPS) & jnp.any(guess != 0))
         ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
+        ritz = ritz.with_product_noise(goal.offset)
         progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None, budget)
 
     progress = lax.while_loop(lambda p: ~p.done & (p.steps < budget), one_round, progress)
