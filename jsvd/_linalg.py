@@ -82,7 +82,8 @@ def orthonormalise(
         # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
         growth = abs2(C).sum(0)
         broke = ~jnp.all(jnp.isfinite(growth))
-        exact = removed + underflow <= kept
+        # What is removed brings in the basis's own error, which must shrink from block to block.
+        exact = 16 * removed + underflow <= kept
         clean = (shift == 0) & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
         W = narrow_dot(W, unit[:, None] * jnp.where(broke, identity, C))
         left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))

@@ -360,3 +360,12 @@ def test_cluster_at_the_limit_of_one_round(method):
     for seed, low in enumerate(np.linspace(0.06, 0.09, 120)):
         values = np.r_[np.ones(5 + seed % 30), low * np.linspace(1, 0.999, 200)][:200]
         check_svd(X := planted(values, (300, 200), seed), jsvd.svd(X, 40))
+
+
+@using("lanczos")
+def test_basis_stays_orthonormal_in_an_exhausted_space(method):
+    # With two distinct values, most blocks are rounding noise. Their errors must not compound.
+    for i in range(130):
+        values = np.where(np.arange(200) < 10 + i % 25, 1, 0.012) * (1 + i / 150)
+        Vt = exact(jsvd.svd(embedded(np.diag(values), (300, 200)), 40).Vt)
+        np.testing.assert_allclose(Vt @ Vt.T, np.eye(40), atol=80 * 2.0**-23)
