@@ -81,7 +81,7 @@ def fit_blocks(
 
     op, scale = _Streamed(source, frame), frame.scale
     settings = settings_for(op.shape, k, options)
-    plan = choose.choose_for_passes(source.width, k, dense=not source.has_sparse)
+    plan = choose.choose_for_passes(source.width, k, dense=op.has_entries)
     goal = goal_of(op, scale, settings, sharp=False)
     with jax.disable_jit():
         solution = in_rounds(op, goal, plan, seed_of(settings.key), settings.max_steps, None)
@@ -123,6 +123,10 @@ class _Streamed:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.source.dtype
+
+    @property
+    def has_entries(self) -> bool:
+        return not self.source.has_sparse
 
     def gram(self, V: Array) -> Array:
         return self.add_up(_apply, Operator.gram, V)

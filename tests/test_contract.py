@@ -346,13 +346,13 @@ def test_large_k_takes_one_checked_svd():
     assert np.isnan(jax.vmap(lambda X: jsvd.svdvals(X, 100))(X[None] * np.inf)).all()
 
 
-@using("lanczos")
+@using("lanczos", "eigh")
 def test_levels_many_decades_apart(method, x64):
     # Locking the largest values leaves their rounding in every product.
     for seed, (middle, low) in enumerate([(3e-4, 1e-7), (1e-4, 2e-8), (2e-7, 3e-13)]):
         values = np.r_[1, 1, middle, middle / 2, low, np.geomspace(low / 30, low / 40, 85)]
         X = planted(values, seed=seed, dtype=float)
-        check_svd(X, jsvd.svd(X, K))
+        check_svd(X, KINDS["sparse"](X))
 
 
 @using("gram")

@@ -38,6 +38,10 @@ class Normal(Protocol):
     def dtype(self) -> np.dtype[Any]:
         """The computing type."""
 
+    @property
+    def has_entries(self) -> bool:
+        """Whether `gram_matrix` reads the entries, or else takes products."""
+
     def gram(self, V: Array) -> Array:
         """Return `X^H X V`."""
 

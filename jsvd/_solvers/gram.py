@@ -34,7 +34,10 @@ class Gram(NamedTuple):
             # Entry (i, j) is off by a few eps * sqrt(G_ii G_jj), with independent signs.
             diagonal = jnp.abs(jnp.diagonal(G))
             size = jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max())
-            return Gram(G, 4 * tolerances(G.dtype).eps * size)
+            noise = 4 * tolerances(G.dtype).eps * size
+            if not op.has_entries:
+                noise = jnp.maximum(noise, ritz.product_noise(diagonal.sum(), op.offset()))
+            return Gram(G, noise)
 
         result: Gram = lax.cond(self.noise > noise_limit, form, lambda: self)
         return result

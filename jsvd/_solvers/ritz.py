@@ -74,14 +74,18 @@ class Ritz(NamedTuple):
         numbers = jnp.stack([values, error, jnp.full_like(values, noise)], 1)
         return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
 
-    def with_product_noise(self, offset: Array) -> "Ritz":
-        """Count the rounding of `X V`, which locking does not shrink: `X` stays as large as it was.
+    def product_noise(self, square: Array, offset: Array) -> Array:
+        """Return the rounding of `X^H X V`, where no active value exceeds `square`.
 
-        `X^H` multiplies that error by the largest active value.
+        Locking does not shrink the error of either product, since `X` stays as large as it was.
         """
-        s, eps = jnp.sqrt(self.values), tolerances(self.values.dtype).eps
-        rounding = _PRODUCT_NOISE * eps * jnp.maximum(s.max(), offset)
-        noise = jnp.maximum(self.noise, rounding * self.active * jnp.max(s * self.active))
+        s1 = jnp.maximum(jnp.sqrt(self.values.max()), offset)
+        return _PRODUCT_NOISE * tolerances(s1.dtype).eps * s1 * jnp.sqrt(square)
+
+    def with_product_noise(self, offset: Array) -> "Ritz":
+        """Count that rounding against the active pairs."""
+        rounding = self.product_noise(jnp.max(self.values * self.active), offset)
+        noise = jnp.maximum(self.noise, rounding * self.active)
         return self._replace(numbers=jnp.stack([self.values, self.error, noise], 1))
 
 

@@ -59,11 +59,12 @@ def in_rounds(
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
             ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
-            if gram is None:
-                ritz = ritz.with_product_noise(goal.offset)
         else:
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
+        # Filters measure their residuals, and entries are deflated before they are multiplied.
+        if plan.width is None and not (plan.explicit and op.has_entries):
+            ritz = ritz.with_product_noise(goal.offset)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
 
