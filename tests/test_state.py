@@ -167,6 +167,13 @@ def test_three_vmapped_fits_do_not_deadlock(method):
     np.testing.assert_allclose(values, np.linalg.svd(batches, compute_uv=False)[..., :4], rtol=1e-4)
 
 
+def test_a_batch_on_a_gpu_makes_nothing_large(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    X, values = gaussian(3, 501, 7), jax.jit(jax.vmap(lambda X: jsvd.svdvals(X, 2)))
+    assert "501x501" not in jax.export.export(values, platforms=["cuda"])(X).mlir_module()
+    np.testing.assert_allclose(values(X), np.linalg.svd(X.astype(float))[1][:, :2], rtol=1e-5)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(platform):
     def loss(X, A, small):

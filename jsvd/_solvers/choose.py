@@ -19,6 +19,8 @@ from jsvd._sums import CACHE
 _MOST_DIRECT = 4096
 #: With more rows its sums can round badly, so it needs a check.
 _LONGEST_UNCHECKED = 512
+#: Past this side cuSOLVER takes a batch one matrix at a time, and JAX may ask it for a square `U`.
+_LONGEST_BATCHED_SVD = 32
 #: Across the lanes it serves up to this many, past which a tile outgrows the cache.
 _MOST_DIRECT_ACROSS = 8192
 #: Out of core, dense data up to this width are summed into a Gram matrix in one pass.
@@ -63,6 +65,9 @@ def choose(op: Operator, settings: Settings, sharp: bool, lanes: int) -> Plan:
     plan = min(costs, key=costs.__getitem__)
     # A loop over lanes would starve an accelerator, and cut them off from a sum over a `vmap` axis.
     if jax.default_backend() != "cpu" or op.rows.axis_name is not None:
+        unbatched = plan.direct and lanes > 1 and op.shape[0] > _LONGEST_BATCHED_SVD
+        if unbatched and _has_room_for_gram(op):
+            plan = by_eigh(op.shape[1], settings.k, sharp)
         return plan._replace(tile=None)
     if _is_whole(op) and _has_room_for_gram(op) and not plan.direct:
         checked = Plan(direct=True, fallback=by_eigh(op.shape[1], settings.k, sharp))
