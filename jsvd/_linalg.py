@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jsvd._batching import over_lanes
 from jsvd._factorise import inverse_cholesky
 from jsvd._random import fold, noise
-from jsvd._sums import dot, inner, narrow_dot, transposed_dot
+from jsvd._sums import adjoint, dot, inner, narrow_dot, transposed_dot
 from jsvd._tolerances import tolerances
 
 _MOST_PASSES = 12
@@ -68,6 +68,7 @@ def orthonormalise(
     eps, width, kind = tolerances(W.dtype).eps, W.shape[1], (W.shape, W.dtype)
     identity = np.eye(width, dtype=W.dtype)
     underflow = np.finfo(W.dtype).tiny / eps**2  # a smaller sum of squares may have lost terms
+    most_growth = np.inf if against is None else 0.25 / eps  # past this, refinement diverges
 
     def one_pass(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         W, shift, left = carry
@@ -78,19 +79,27 @@ def orthonormalise(
         G = inner_product(W, W)
         kept = jnp.sum(G.real, 0, where=identity != 0)
         unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0
-        C = inverse_cholesky(unit[:, None] * G * unit + shift * identity)
+        G = unit[:, None] * G * unit + shift * identity
+        C = inverse_cholesky(G)
         # The loss of orthogonality is about eps times this; it is infinite after a breakdown.
         growth = abs2(C).sum(0)
-        broke = ~jnp.all(jnp.isfinite(growth))
+        broke = ~jnp.all(growth < most_growth)
         # What is removed brings in the basis's own error, which must shrink from block to block.
         exact = 16 * removed + underflow <= kept
         clean = (shift == 0) & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
-        W = narrow_dot(W, unit[:, None] * jnp.where(broke, identity, C))
+        C = jnp.where(broke, identity, C)
         left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))
-        stir = lambda W: W + ~clean * eps * noise(fold(seed, left), *kind)  # noqa: E731
+
+        def for_another_pass(Q: Array) -> Array:
+            if against is not None:
+                # An ill-conditioned `C` moves the span, which a recurrence relies on. Refine it.
+                R = jnp.where(broke, identity, dot(adjoint(C), G))
+                Q = Q + narrow_dot(W * unit - narrow_dot(Q, R), C)
+            return Q + ~clean * eps * noise(fold(seed, left), *kind)
+
+        Q = lax.cond(left > 0, for_another_pass, lambda Q: Q, narrow_dot(W, unit[:, None] * C))
         # Long sums of equal terms can round by more than the first shift, so it grows as needed.
-        shift = jnp.where(broke, jnp.maximum(8 * width * eps, 16 * shift), 0)
-        return lax.cond(left > 0, stir, lambda W: W, W), shift, left
+        return Q, jnp.where(broke, jnp.maximum(8 * width * eps, 16 * shift), 0), left
 
     start = (W, jnp.zeros((), W.real.dtype), jnp.int32(_MOST_PASSES))
     return lax.while_loop(lambda carry: carry[2] > 0, one_pass, start)[0]
