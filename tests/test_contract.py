@@ -369,3 +369,11 @@ def test_basis_stays_orthonormal_in_an_exhausted_space(method):
         values = np.where(np.arange(200) < 10 + i % 25, 1, 0.012) * (1 + i / 150)
         Vt = exact(jsvd.svd(embedded(np.diag(values), (300, 200)), 40).Vt)
         np.testing.assert_allclose(Vt @ Vt.T, np.eye(40), atol=80 * 2.0**-23)
+
+
+def test_a_deficient_block_keeps_its_span():
+    # About one in a hundred has leading columns that are nearly dependent, and not just the last.
+    W, basis = gaussian(2000, 200, 6) @ gaussian(2000, 6, 8, seed=1), jnp.zeros((8, 200))
+    Q = exact(jax.lax.map(lambda W: orthonormalise(W, jnp.uint32(0), against=basis), W))
+    lost = np.linalg.norm(W - Q @ (Q.mT @ W), axis=(1, 2)) / np.linalg.norm(W, axis=(1, 2))
+    assert lost.max() < 15 * 2.0**-23

@@ -112,6 +112,12 @@ class TestSinglePrecision:
             assert np.isfinite(low_rank_gradient(with_gap(gap), self.C, K, jax.random.key(0))).all()
 
     @using("lanczos")
+    def test_a_cut_through_many_nearly_equal_values(self, method):
+        X = planted(np.r_[2, np.linspace(1, 1 - 1e-5, 40), np.linspace(0.9, 0, 49)])
+        for key in jax.random.split(jax.random.key(0), 8):
+            assert np.linalg.norm(low_rank_gradient(X, self.C, K, key)) < 3 * np.linalg.norm(self.C)
+
+    @using("lanczos")
     def test_factors_at_ties_and_scales(self, method):
         for X in np.zeros(SHAPE, np.float32), planted(np.ones(90)), planted([2, 1]):
             assert np.linalg.norm(factors_gradient(X)) < 1e3

@@ -163,8 +163,11 @@ class Goal:
         # Every pair aims at the smallest one's target, since a locked pair's residual leaks into
         # those found later. A vector's error is its residual over the gap, hence the sharp target.
         aim = tol * last + floor
+        # A pair tied across the cut is held fixed, and need only be good enough to show the tie.
+        shows_tie = limits.tie * s1 / 4
         if self.sharp:
-            aim = jnp.minimum(aim, jnp.maximum(3 * tol * (s - following), limits.eps * s1))
+            finest = jnp.where(s - following < 2 * shows_tie, shows_tie, limits.eps * s1)
+            aim = jnp.minimum(aim, jnp.maximum(3 * tol * (s - following), finest))
         target = jnp.maximum(aim * level - ritz.noise, aim * level / 2)
         small = ritz.error <= target
 
@@ -186,7 +189,8 @@ class Goal:
         guard = index == ritz.locked + jnp.sum(active & kept)
         relies_on_locked = jnp.any(~active & (rank == k - 1))
         share = jnp.where(relies_on_locked, 0.3 / ritz.vectors.shape[1] ** 0.5, 0.1)
-        margin = jnp.maximum(share * (last - s), floor if self.sharp else aim)
+        least = jnp.where(last - s < 2 * shows_tie, aim, floor) if self.sharp else aim
+        margin = jnp.maximum(share * (last - s), least)
         unguarded = guard & ~(ritz.error <= margin * level) & (relies_on_locked | self.sharp)
 
         waiting = jnp.where(
