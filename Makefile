@@ -19,7 +19,7 @@ lint: $(VENV)/dev.installed
 
 pytest: $(VENV)/$(EXTRAS).installed
 	$(PYTEST) --dist loadfile --ignore tests/test_sharded.py $(ARGS)
-	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/test_sharded.py
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/test_sharded.py $(SHARDED_ARGS)
 
 docs: $(VENV)/docs.installed
 	$(BIN)/mkdocs build --strict
