@@ -1,7 +1,8 @@
 """Randomized block Lanczos with thick restarts: the method for large matrices.
 
 The basis `Q` grows by one block a turn, and `T = Q^H A Q` with it. When the basis is full, it
-shrinks to the best Ritz vectors, so memory stays bounded however many turns are needed.
+shrinks to the best Ritz vectors, so memory stays bounded however many turns are needed. Where the
+values are so crowded that restarts lose most of the progress, `A` gives way to a polynomial of it.
 """
 
 from collections.abc import Callable
@@ -11,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, orthonormalise
+from jsvd._batching import only_if, over_lanes
+from jsvd._linalg import abs2, orthonormalise, outside_rows
 from jsvd._random import fold
+from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import adjoint, dot, inner, transposed_dot
+
+_Map = Callable[[Array], Array]
 
 
 class Basis(NamedTuple):
@@ -26,6 +30,16 @@ class Basis(NamedTuple):
     size: int  # vectors held at most
     stride: int  # turns between checks for convergence
     least: int  # turns before the first check
+    patience: float = PATIENCE  # turns still to go that justify a polynomial
+
+
+class Outcome(NamedTuple):
+    """What a round of Lanczos has reached."""
+
+    ritz: Ritz
+    settled: Array
+    steps: Array  # each is as many products as it takes to multiply k vectors
+    degree: Array  # of the polynomial for the next round
 
 
 class _Krylov(NamedTuple):
@@ -41,77 +55,95 @@ class _Search(NamedTuple):
     krylov: _Krylov
     ritz: Ritz  # without its vectors
     S: Array  # (keep, size), the Ritz vectors in the basis, as rows
+    values: Array  # (keep,), their eigenvalues in `T`
     settled: Array
+    degree: Array  # to go on with
 
 
 def lanczos(
-    apply: Callable[[Array], Array],
+    apply: _Map,
     ritz: Ritz,
     start: Array,
     goal: Goal,
     basis: Basis,
     max_steps: Array,
+    degree: Array,
     seed: Array,
-) -> tuple[Ritz, Array, Array]:
+) -> Outcome:
     """Find the leading eigenpairs of `apply` outside the locked vectors of `ritz`.
 
-    A step is as many turns as it takes to add k vectors.
-
-    Returns:
-        The pairs, whether they have settled, and the number of steps taken.
+    It works on a polynomial of this `degree`, and stops early if another would be much faster.
     """
     b, keep, size = basis.block, basis.keep, basis.size
     turns_per_step = -(-goal.k // b)
+    polynomial, locked = Polynomial.lifting(ritz.values[goal.k], degree), ritz.locked_vectors
+    deflate = over_lanes((degree > 1) & (ritz.locked > 0))
+
+    def product(V: Array) -> Array:
+        return only_if(deflate, lambda W: outside_rows(locked, W)[0], apply(V))
 
     def in_budget(krylov: _Krylov) -> Array:
-        return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) < max_steps
+        return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) * degree < max_steps
 
     def can_grow(krylov: _Krylov) -> Array:
         return (krylov.filled + b <= size) & in_budget(krylov)
 
+    def goes_on(search: _Search) -> Array:
+        return ~search.settled & (search.degree == degree)
+
     def extend(search: _Search) -> _Search:
-        until = jnp.maximum(search.krylov.turns + basis.stride, basis.least)
+        stride = jnp.where(search.degree > 1, 1, basis.stride)
+        until = jnp.maximum(search.krylov.turns + stride, basis.least)
         krylov = lax.while_loop(
             lambda krylov: can_grow(krylov) & (krylov.turns < until),
-            lambda krylov: _turn(apply, krylov, seed),
+            lambda krylov: _turn(polynomial, product, krylov, seed),
             search.krylov,
         )
         # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
         ritz = search.ritz._replace(locked=jnp.minimum(search.ritz.locked, krylov.filled))
         values, S = rayleigh_ritz(krylov.T[:size], keep, ritz.locked, krylov.filled)
-        pairs = ritz.with_active(values, jnp.sqrt(abs2(_coupling(krylov, S)).sum(0)))
-        return _Search(
-            krylov, pairs, S, goal.judge(pairs, b).settled & (krylov.turns >= basis.least)
+        pairs = polynomial.unfolded(ritz, values, _lengths(_coupling(krylov, S)))
+        verdict, turns = goal.judge(pairs, b), krylov.turns
+        room = (max_steps - turns * degree / turns_per_step) * turns_per_step
+        better = next_degree(
+            search.degree, pairs, values, verdict, goal.k, turns, basis.patience, room
         )
+        better = jnp.where(turns >= 2 * basis.least, better, degree)
+        return _Search(krylov, pairs, S, values, verdict.settled & (turns >= basis.least), better)
 
     def cycle(search: _Search) -> _Search:
-        search = lax.while_loop(lambda s: ~s.settled & can_grow(s.krylov), extend, search)
+        search = lax.while_loop(lambda s: goes_on(s) & can_grow(s.krylov), extend, search)
         return search._replace(krylov=_restart(search))
 
-    Q = jnp.pad(ritz.locked_vectors, ((0, size - keep), (0, 0)))
+    Q = jnp.pad(locked, ((0, size - keep), (0, 0)))
     ritz = ritz._replace(vectors=Q[:0])
     T = jnp.zeros((size + b, size), Q.dtype)
-    krylov = _Krylov(Q, T, jnp.zeros_like(start), start, ritz.locked, jnp.int32(-1))
-    krylov, pairs, _, settled = lax.while_loop(
-        lambda search: ~search.settled & in_budget(search.krylov),
+    krylov = _Krylov(Q, T, start, jnp.zeros_like(start), ritz.locked, jnp.int32(-1))
+    krylov, pairs, _, values, settled, better = lax.while_loop(
+        lambda search: goes_on(search) & in_budget(search.krylov),
         cycle,
-        _Search(krylov, ritz, T[:keep], jnp.bool_(False)),
+        _Search(krylov, ritz, T[:keep], jnp.zeros_like(ritz.values), jnp.bool_(False), degree),
     )
-    steps = lax.div(krylov.turns + (turns_per_step - 1), jnp.int32(turns_per_step))
-    return pairs._replace(vectors=krylov.Q[:keep]), settled, jnp.maximum(steps, 0)
+    coupling = krylov.T[keep : keep + b, :keep]
+    added = coupling * polynomial.smoothing(values, _lengths(coupling))
+    pairs = pairs._replace(vectors=krylov.Q[:keep] + dot(added.T, krylov.block.T))
+    steps = lax.div(krylov.turns * degree + (turns_per_step - 1), jnp.int32(turns_per_step))
+    return Outcome(pairs, settled, jnp.clip(steps, 0, max_steps), better)
 
 
-def _turn(apply: Callable[[Array], Array], krylov: _Krylov, seed: Array) -> _Krylov:
+def _turn(polynomial: Polynomial, product: _Map, krylov: _Krylov, seed: Array) -> _Krylov:
     """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
     Q, T, block, known, filled, turns = krylov
-    Q = lax.dynamic_update_slice_in_dim(Q, block.T, filled, 0, allow_negative_indices=False)
     started = turns >= 0
-    W = lax.cond(over_lanes(started), apply, lambda zeros: zeros, block) - known
-    diagonal = inner(block, W)
+    rows = jnp.where(started, block.T, 0)
+    Q = lax.dynamic_update_slice_in_dim(Q, rows, filled, 0, allow_negative_indices=False)
+    W = polynomial.times(product, block, known, started)
+    diagonal = jnp.where(started, inner(block, W), 0)
     W = W - dot(block, diagonal)
     following = orthonormalise(W, fold(seed, turns), against=Q)
     below = inner(following, W) * started
-    column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2, below])
+    shift = np.eye(len(below), dtype=W.dtype) * (polynomial.shift & started)
+    column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2 + shift, below])
     T = lax.dynamic_update_slice(T, column, (filled, filled), allow_negative_indices=False)
     filled = filled + len(below) * started
     return _Krylov(Q, T, following, dot(block, adjoint(below)), filled, turns + 1)
@@ -123,11 +155,15 @@ def _coupling(krylov: _Krylov, S: Array) -> Array:
     return dot(lax.dynamic_slice_in_dim(T, filled, b, allow_negative_indices=False), S.T)
 
 
+def _lengths(columns: Array) -> Array:
+    return jnp.sqrt(abs2(columns).sum(0))
+
+
 def _restart(search: _Search) -> _Krylov:
     """Shrink the basis to the Ritz vectors."""
-    krylov, ritz, S, _ = search
+    krylov, S = search.krylov, search.S
     keep, size = S.shape
-    diagonal = jnp.where(ritz.active, ritz.values, 0) * np.eye(keep, dtype=S.dtype)
+    diagonal = jnp.where(search.ritz.active, search.values, 0) * np.eye(keep, dtype=S.dtype)
     Q, coupling = dot(S, krylov.Q), _coupling(krylov, S)
     return krylov._replace(
         Q=jnp.pad(Q, ((0, size - keep), (0, 0))),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jsvd._factorise import eigh_descending, leading_eigenpairs
 from jsvd._linalg import take
@@ -66,12 +67,12 @@ class Ritz(NamedTuple):
         """Permute the pairs."""
         return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
 
-    def with_active(self, values: Array, error: Array) -> "Ritz":
-        """Take the active pairs from a new eigensolve."""
+    def with_active(self, values: Array, error: Array, roughness: ArrayLike = 1) -> "Ritz":
+        """Take the active pairs from a new eigensolve, which rounds `roughness` times as usual."""
         active = self.active
         top = jnp.max(jnp.where(active, values, 0))
-        noise = _EIGENSOLVER_NOISE * tolerances(values.dtype).eps * top
-        numbers = jnp.stack([values, error, jnp.full_like(values, noise)], 1)
+        noise = jnp.full_like(values, eigensolver_noise(top)) * roughness
+        numbers = jnp.stack([values, error, noise], 1)
         return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
 
     def product_noise(self, square: Array, offset: Array) -> Array:
@@ -87,6 +88,11 @@ class Ritz(NamedTuple):
         rounding = self.product_noise(jnp.max(self.values * self.active), offset)
         noise = jnp.maximum(self.noise, rounding * self.active)
         return self._replace(numbers=jnp.stack([self.values, self.error, noise], 1))
+
+
+def eigensolver_noise(top: Array) -> Array:
+    """Return the residual that an eigensolver's rounding leaves, beside the eigenvalue `top`."""
+    return _EIGENSOLVER_NOISE * tolerances(top.dtype).eps * top
 
 
 def above(bound: Array, count: int) -> Array:
@@ -150,12 +156,14 @@ class Goal:
         s1, floor = jnp.maximum(top, self.offset), self._floor(top)
         level = jnp.maximum(s, floor)
 
-        # A block of b vectors finds at most b copies of a value, and nearly equal values act as
-        # copies. Within such a cluster the error of a value is as large as its residual.
+        # A block of b vectors finds at most b copies of a value, and values within ten residuals
+        # act as copies. In such a cluster the error of a value is as large as its residual.
         tol, cluster = self.tol, jnp.zeros_like(active)
         for_values = limits.value / limits.residual
         if block is not None:
+            reached = jnp.max(jnp.where(active & kept, (ritz.error + ritz.noise) / level**2, 0))
             spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
+            spread = jnp.minimum(spread, limits.value + 10 * reached)
             near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - spread))
             cluster = active & kept & (near.sum(1) >= block - min(2, block // 4))
             tol = jnp.where(cluster.any(), tol * for_values, tol)
@@ -181,8 +189,7 @@ class Goal:
         # Squaring costs a value its digits when far larger ones share its round. Those dominant
         # values are found first, alone. The bound on the k-th value errs high while it converges.
         highest = jnp.sqrt(last**2 + last_error)
-        own_noise = _EIGENSOLVER_NOISE * limits.eps * ritz.values
-        dominant = active & (own_noise > bearable(highest, highest))
+        dominant = active & (eigensolver_noise(ritz.values) > bearable(highest, highest))
 
         # The best pair that is not kept stands guard when no kept one can: it must be seen to lie
         # below the k-th value. A larger value that it hid would have a share of about 1/sqrt(n).

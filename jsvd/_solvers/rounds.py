@@ -1,10 +1,11 @@
 """Rounds of an eigensolver on `X^H X`, each outside the vectors that earlier ones have locked.
 
-One round is the rule. Another follows in three cases, all with the same cure:
+One round is the rule. Another follows in four cases, all with the same cure:
 
 - Values so small that squaring lost them beside the largest. Without those they are accurate.
 - A value repeated so often that the Krylov block may have missed copies.
 - A warm start, which may be blind to a new direction.
+- Values so crowded that Lanczos starts again, on a polynomial of the matrix.
 """
 
 from typing import NamedTuple
@@ -33,6 +34,7 @@ class _Progress(NamedTuple):
     ritz: Ritz
     gram: Gram | None
     noise_limit: Array
+    degree: Array  # of the polynomial for Lanczos
     steps: Array
     done: Array
 
@@ -58,7 +60,10 @@ def in_rounds(
             steps = jnp.where(settled, steps, left)
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
-            ritz, settled, steps = lanczos(apply, ritz, start, goal, basis, left, round_seed)
+            degree = jnp.where(progress.done, 1, progress.degree)
+            outcome = lanczos(apply, ritz, start, goal, basis, left, degree, round_seed)
+            ritz, settled, steps, degree = outcome
+            progress = progress._replace(degree=degree)
         else:
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
@@ -70,12 +75,14 @@ def in_rounds(
 
     ritz = Ritz.unknown(plan.count(n), n, op.dtype)
     gram = Gram.unformed(op) if plan.explicit else None
-    progress = _Progress(ritz, gram, jnp.zeros_like(goal.tol), jnp.int32(0), jnp.bool_(False))
+    one = jnp.int32(1)
+    progress = _Progress(ritz, gram, jnp.zeros_like(goal.tol), one, jnp.int32(0), jnp.bool_(False))
     if guess is not None and plan.warm is not None:
         allowed = budget * ((budget < _COLD_STEPS) & jnp.any(guess != 0))
-        ritz, _, steps = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, fold(seed, -1))
-        ritz = ritz.with_product_noise(goal.offset)
-        progress = _lock(progress._replace(steps=steps), ritz, goal, jnp.bool_(False), None, budget)
+        warm = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, one, fold(seed, -1))
+        ritz = warm.ritz.with_product_noise(goal.offset)
+        progress = progress._replace(steps=warm.steps)
+        progress = _lock(progress, ritz, goal, jnp.bool_(False), None, budget)
 
     progress = lax.while_loop(lambda p: ~p.done & (p.steps < budget), one_round, progress)
     ritz = without_leaks(op, progress.ritz, goal)

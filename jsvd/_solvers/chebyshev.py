@@ -1,0 +1,136 @@
+"""A Chebyshev polynomial of `A = X^H X`, which spreads out a crowded end of its spectrum.
+
+`T_d(2 A / edge - 1)` has the eigenvectors of `A`. It maps the values up to `edge` into [-1, 1], and
+`edge cosh(a / 2d)^2` to the height `cosh(a)`, so gaps near the edge grow by about `d^2`. Lanczos on
+it needs `d` times fewer turns, and its basis no longer has to hold a whole cluster.
+
+A residual `r` of `T_d` may lie anywhere in the spectrum, so it bounds that of `A` poorly. One more
+multiplication of the vector by `T_d` damps all of it but the part near the top. This smoothing
+takes no product, since it only adds `r / height`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsvd._batching import over_lanes
+from jsvd._linalg import take
+from jsvd._solvers.ritz import Ritz, Verdict, eigensolver_noise
+from jsvd._tolerances import tolerances
+
+#: The `a` of the first discarded value. A higher one wastes products, a lower one damps less.
+_LIFT = 4.0
+#: The bounds on the ratio of the wanted heights. The highest sets the rounding of them all.
+_SPANS = 1.2, 100.0
+#: A height outside these bounds shows that the polynomial does not suit the spectrum.
+_LOWEST, _HIGHEST = 2.0, 1e6
+#: The loss of orthogonality, in eps, that smoothing may cause.
+_SMOOTHING_LOSS = 50
+#: A round is slow if its residuals have fallen by less than this logarithm a turn.
+_SLOW = 0.25
+#: The turns still to go that justify a new start, where products take most of a turn's time.
+PATIENCE = 100
+
+
+class Polynomial(NamedTuple):
+    """`T_d(2 A / edge - 1)`. Degree 1 stands for `A` itself."""
+
+    degree: Array
+    slope: Array  # 4 / edge
+
+    @classmethod
+    def lifting(cls, value: Array, degree: Array) -> "Polynomial":
+        """Return the polynomial whose edge lies just below `value`."""
+        square = degree.astype(value.dtype) ** 2
+        return cls(degree, (4 * square + _LIFT**2) / (value * square))
+
+    @property
+    def shift(self) -> Array:
+        """The multiple of the identity that makes the polynomial semidefinite."""
+        return self.degree > 1
+
+    def times(
+        self, product: Callable[[Array], Array], V: Array, known: Array, needed: Array
+    ) -> Array:
+        """Return `T_d V`, or `A V - known` for degree 1; or just `V`, unless `needed`."""
+
+        def step(i: Array, terms: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Reinsch's form of the recurrence, in differences, keeps its digits near the edge.
+            rise, last = terms
+            W, plain = product(last), i + self.degree == 1
+            bend = W * self.slope - 4 * last
+            higher = jnp.where(i == 0, bend / 2, rise + bend)
+            # A value that earlier rounds missed could overflow.
+            higher = jnp.where(jnp.abs(higher) < _HIGHEST**2, higher, _HIGHEST**2)
+            higher = jnp.where(i < self.degree, higher, 0)
+            return higher, jnp.where(plain, W - rise, last + higher)
+
+        return lax.fori_loop(0, over_lanes(self.degree * needed), step, (known, V))[1]
+
+    def unfolded(self, ritz: Ritz, values: Array, error: Array) -> Ritz:
+        """Fill `ritz` with pairs of `A`, from the shifted polynomial's values and residuals."""
+        height = jnp.maximum(values - 1, 1)
+        root = (height + jnp.sqrt(height**2 - 1)) ** (1 / self.degree.astype(values.dtype))
+        rise = (root - 1) ** 2 / (4 * root)  # above the edge, in its units
+        highest, most_rise = take(height, ritz.locked), take(rise, ritz.locked)
+        smooth = _is_smooth(height, error)
+        bound = error * (1 + rise + jnp.where(smooth, most_rise * (height - 1), 0))
+        bound = bound / ((height - 1) * jnp.where(smooth, height, 1))
+        lifted = (height > _LOWEST) & (highest < _HIGHEST)
+        plain, edge = self.degree == 1, 4 / self.slope
+        return ritz.with_active(
+            jnp.where(plain, values, edge * (1 + rise)),
+            jnp.where(plain, error, jnp.where(lifted, edge * bound, jnp.inf)),
+            roughness=jnp.where(lifted & ~plain, highest / height, 1),
+        )
+
+    def smoothing(self, values: Array, error: Array) -> Array:
+        """Return the share of its residual to add to each vector, as `unfolded` assumes."""
+        height = values - 1
+        return jnp.where(_is_smooth(height, 0.99 * error) & (self.degree > 1), 1 / height, 0)
+
+
+def _is_smooth(height: Array, error: Array) -> Array:
+    limit: float = (_SMOOTHING_LOSS * tolerances(height.dtype).eps) ** 0.5
+    return (height > _LOWEST) & (error < limit * height)
+
+
+def next_degree(
+    degree: Array,
+    ritz: Ritz,
+    values: Array,
+    verdict: Verdict,
+    k: int,
+    turns: Array,
+    patience: float,
+    room: Array,
+) -> Array:
+    """Return the degree to go on with. Another one means a new start, so it must gain much.
+
+    Args:
+        degree: The degree so far.
+        ritz: The pairs that it has given.
+        values: Their values for the shifted polynomial.
+        verdict: How good they are.
+        k: How many are wanted.
+        turns: The turns that they took.
+        patience: The turns still to go that justify leaving degree 1.
+        room: How many more products the budget allows.
+    """
+    anchor, last = ritz.values[k], take(values, jnp.maximum(ritz.locked, k - 1))
+    waiting = jnp.where(verdict.shortfall > 1, ritz.error, 0)
+    unconverged = jnp.where(verdict.converged, 0, ritz.values)
+    shortfall, worst, top = jnp.stack([verdict.shortfall, waiting, unconverged]).max(1)
+    # A turn gains about the root of the relative gap to the values that a restart discards.
+    patience_now = jnp.where(degree > 1, PATIENCE, patience)
+    slow = jnp.log(shortfall) ** 2 * last > patience_now**2 * (last - values[-1])
+    slow &= worst > anchor * jnp.exp(-_SLOW * turns)
+
+    span = jnp.clip(verdict.noise_limit / eigensolver_noise(top), *_SPANS)
+    best = jnp.sqrt(_LIFT * jnp.log(span) * anchor / (2 * jnp.abs(top - anchor)))
+    # A round takes ten turns or more, and should cost no more than a few times the last.
+    best = jnp.minimum(best, degree * jnp.minimum(0.4 * turns, jnp.where(degree > 1, 8, 32)))
+    best = jnp.minimum(best, room / 20).astype(jnp.int32)
+    return jnp.where(jnp.isinf(worst), 1, jnp.where(slow & (best >= 4 * degree), best, degree))
