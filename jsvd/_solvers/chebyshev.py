@@ -21,17 +21,19 @@ from jsvd._solvers.ritz import Ritz, Verdict, eigensolver_noise
 from jsvd._tolerances import tolerances
 
 #: The `a` of the first discarded value. A higher one wastes products, a lower one damps less.
-_LIFT = 4.0
+_LIFT, _MOST_LIFT = 4.0, 9.0
 #: The bounds on the ratio of the wanted heights. The highest sets the rounding of them all.
 _SPANS = 1.2, 100.0
 #: A height outside these bounds shows that the polynomial does not suit the spectrum.
-_LOWEST, _HIGHEST = 2.0, 1e6
+_LOWEST, _HIGHEST = 2.0, 1e7
 #: The loss of orthogonality, in eps, that smoothing may cause.
 _SMOOTHING_LOSS = 50
 #: A round is slow if its residuals have fallen by less than this logarithm a turn.
 _SLOW = 0.25
 #: The turns still to go that justify a new start, where products take most of a turn's time.
 PATIENCE = 100
+#: With more turns than this to go, a polynomial is the last resort.
+_MOST_TO_GO = 1000
 
 
 class Polynomial(NamedTuple):
@@ -44,7 +46,9 @@ class Polynomial(NamedTuple):
     def lifting(cls, value: Array, degree: Array) -> "Polynomial":
         """Return the polynomial whose edge lies just below `value`."""
         square = degree.astype(value.dtype) ** 2
-        return cls(degree, (4 * square + _LIFT**2) / (value * square))
+        # Smoothing gains the height, which must keep up with the growth of the gaps.
+        lift = jnp.clip(jnp.log(square / 8), _LIFT, _MOST_LIFT)
+        return cls(degree, (4 * square + lift**2) / (value * square))
 
     @property
     def shift(self) -> Array:
@@ -124,9 +128,11 @@ def next_degree(
     unconverged = jnp.where(verdict.converged, 0, ritz.values)
     shortfall, worst, top = jnp.stack([verdict.shortfall, waiting, unconverged]).max(1)
     # A turn gains about the root of the relative gap to the values that a restart discards.
-    patience_now = jnp.where(degree > 1, PATIENCE, patience)
-    slow = jnp.log(shortfall) ** 2 * last > patience_now**2 * (last - values[-1])
+    to_go = jnp.log(shortfall) * jnp.sqrt(last / jnp.abs(last - values[-1]))
+    slow = to_go > jnp.where(degree > 1, PATIENCE, patience)
     slow &= worst > anchor * jnp.exp(-_SLOW * turns)
+    # Values that are all but tied may pass as tied, until a polynomial pulls them apart.
+    slow &= (to_go < _MOST_TO_GO) | (degree > 1) | (3 * turns > room)
 
     span = jnp.clip(verdict.noise_limit / eigensolver_noise(top), *_SPANS)
     best = jnp.sqrt(_LIFT * jnp.log(span) * anchor / (2 * jnp.abs(top - anchor)))

@@ -156,17 +156,9 @@ class Goal:
         s1, floor = jnp.maximum(top, self.offset), self._floor(top)
         level = jnp.maximum(s, floor)
 
-        # A block of b vectors finds at most b copies of a value, and values within ten residuals
-        # act as copies. In such a cluster the error of a value is as large as its residual.
         tol, cluster = self.tol, jnp.zeros_like(active)
-        for_values = limits.value / limits.residual
         if block is not None:
-            reached = jnp.max(jnp.where(active & kept, (ritz.error + ritz.noise) / level**2, 0))
-            spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
-            spread = jnp.minimum(spread, limits.value + 10 * reached)
-            near = active & (s <= s[:, None]) & (s >= s[:, None] * (1 - spread))
-            cluster = active & kept & (near.sum(1) >= block - min(2, block // 4))
-            tol = jnp.where(cluster.any(), tol * for_values, tol)
+            tol, cluster = self._clusters(ritz, s, level, active & kept, block)
 
         # Every pair aims at the smallest one's target, since a locked pair's residual leaks into
         # those found later. A vector's error is its residual over the gap, hence the sharp target.
@@ -181,7 +173,7 @@ class Goal:
 
         # Rounding moves a value by as much as it adds to the residual, not by the square of that.
         def bearable(value: Array, last: Array) -> Array:
-            relative = self.tol * min(for_values, _SHARP_NOISE if self.sharp else 1)
+            relative = self.tol * min(limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1)
             return (relative * last + floor) * jnp.maximum(value, floor)
 
         resolved = ritz.noise <= bearable(s, last)
@@ -216,6 +208,30 @@ class Goal:
         """Return the residuals of the first k pairs, which descend, as singular triplets."""
         s = jnp.sqrt(ritz.values)
         return (jnp.maximum(ritz.error, ritz.noise) / jnp.maximum(s, self._floor(s[0])))[: self.k]
+
+    def _clusters(
+        self, ritz: Ritz, s: Array, level: Array, sought: Array, block: int
+    ) -> tuple[Array, Array]:
+        """Return the tolerance to aim at, and the `sought` values that may have unseen copies.
+
+        A block of b vectors finds at most b copies of a value, and values within ten residuals act
+        as copies. In such a cluster the error of a value is as large as its residual.
+        """
+        limits, tol = tolerances(s.dtype), self.tol
+        reached = jnp.max(jnp.where(sought, (ritz.error + ritz.noise) / level**2, 0))
+        spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
+        spread = jnp.minimum(spread, limits.value + 10 * reached)
+
+        def fills_block(reach: Array) -> Array:
+            near = ritz.active & (s <= s[:, None]) & (reach >= s[:, None] * (1 - spread))
+            return sought & (near.sum(1) >= block - min(2, block // 4))
+
+        cluster = fills_block(s)
+        if limits.value < limits.residual:
+            # Some copies may still be on their way.
+            suspect = fills_block(s + ritz.error / level * (tol <= limits.residual))
+            tol = jnp.where(suspect.any(), tol * (limits.value / limits.residual), tol)
+        return tol, cluster
 
     def _floor(self, top: Array) -> Array:
         """Return the residual that rounding leaves beside a largest singular value of `top`."""
