@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import jsvd
 from jsvd._linalg import orthonormalise
+from jsvd._solvers.lanczos import Basis, lanczos
+from jsvd._solvers.ritz import Goal, Ritz
 
 from oracles import (
     SHAPE,
@@ -101,10 +103,36 @@ def test_large_flat_spectrum():
 
 
 @using("lanczos")
-def test_many_restarts_keep_the_accuracy(method):
-    n = 1500
-    X = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
-    check_svd(X, jsvd.svd(X, 3, tol=1e-6), 2 + 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1)))
+class TestCrowdedValues:
+    def test_a_difference_operator(self, method):
+        n = 1500
+        X = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
+        values = 2 + 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1))
+        check_svd(X, jsvd.svd(X, 3, tol=1e-6), values)
+
+    @pytest.mark.parametrize("above", [[], [1.001, 30], [1e4, 1e4, 2, 2]])
+    def test_a_cluster_larger_than_the_basis(self, method, x64, above):
+        values = np.r_[above, np.cos(np.linspace(0, 1, 90) ** 3)][:90]
+        X = planted(values, SHAPE[::-1], dtype=np.complex128)
+        check_svd(X, result := jsvd.svd(X, K))
+        assert result.info.steps < 5000
+
+    def test_a_cluster_that_emerges_in_parts(self, method, x64):
+        # The Krylov space is exhausted when only some of a block's copies have converged.
+        rng = np.random.default_rng(0)
+        for rest in range(20, 40):
+            tight = 1 - 3e-9 * rng.random(90 - rest) - 5e-5 * (np.arange(90 - rest) % 3)
+            X = planted(np.r_[tight, 0.95 * rng.random(rest)], SHAPE[::-1], dtype=np.complex128)
+            check_svd(X, jsvd.svd(X, K))
+
+    def test_a_value_far_above_the_polynomial(self, method):
+        values = np.r_[5, np.linspace(1, 0, 89)].astype(np.float32)
+        believed = Ritz.unknown(13, 90, np.float32).with_active(values[1:14], np.zeros(13, "f"))
+        goal, basis = Goal(jnp.float32(1e-4), jnp.float32(0), K, False), Basis(8, 13, 61, 1, 4)
+        inputs = believed, gaussian(90, 8), goal, basis, *np.int32([5000, 100]), np.uint32(0)
+        outcome = jax.jit(lambda: lanczos(lambda V: values[:, None] * V, *inputs))()
+        assert (outcome.settled, outcome.degree) == (False, 1)
+        assert np.isfinite(outcome.ritz.vectors).all()
 
 
 @pytest.mark.parametrize("shape", [(1, 7), (7, 1), (7, 4), (130, 70)])

@@ -117,6 +117,14 @@ class TestSinglePrecision:
         for key in jax.random.split(jax.random.key(0), 8):
             assert np.linalg.norm(low_rank_gradient(X, self.C, K, key)) < 3 * np.linalg.norm(self.C)
 
+    @using("lanczos", "gram")
+    def test_many_tied_values_just_below_the_cut(self, method):
+        for seed, copies in enumerate(range(13, 20)):
+            rest = np.linspace(0.9, 0, 85 - copies)
+            X = planted(np.r_[np.ones(K), np.full(copies, 1 - 4e-4), rest], seed=seed)
+            gradient = low_rank_gradient(X, self.C, K, jax.random.key(seed))
+            assert relative_error(gradient, dense_gradient(X, self.C, K)) < 1e-3
+
     @using("lanczos")
     def test_factors_at_ties_and_scales(self, method):
         for X in np.zeros(SHAPE, np.float32), planted(np.ones(90)), planted([2, 1]):

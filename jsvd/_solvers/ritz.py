@@ -229,7 +229,7 @@ class Goal:
         cluster = fills_block(s)
         if limits.value < limits.residual:
             # Some copies may still be on their way.
-            suspect = fills_block(s + ritz.error / level * (tol <= limits.residual))
+            suspect = fills_block(jnp.where(tol <= limits.residual, s + ritz.error / level, s))
             tol = jnp.where(suspect.any(), tol * (limits.value / limits.residual), tol)
         return tol, cluster
 
