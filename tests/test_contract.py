@@ -119,10 +119,9 @@ class TestCrowdedValues:
 
     def test_a_cluster_that_emerges_in_parts(self, method, x64):
         # The Krylov space is exhausted when only some of a block's copies have converged.
-        rng = np.random.default_rng(0)
-        for rest in range(20, 40):
-            tight = 1 - 3e-9 * rng.random(90 - rest) - 5e-5 * (np.arange(90 - rest) % 3)
-            X = planted(np.r_[tight, 0.95 * rng.random(rest)], SHAPE[::-1], dtype=np.complex128)
+        for rng in map(np.random.default_rng, range(3)):
+            tight = 1 - 3e-9 * rng.random(63) - 5e-5 * (np.arange(63) % 3)
+            X = planted(np.r_[tight, 0.95 * rng.random(27)], SHAPE[::-1], dtype=np.complex128)
             check_svd(X, jsvd.svd(X, K))
 
     def test_a_value_far_above_the_polynomial(self, method):

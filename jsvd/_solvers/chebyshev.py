@@ -32,8 +32,8 @@ _SMOOTHING_LOSS = 50
 _SLOW = 0.25
 #: The turns still to go that justify a new start, where products take most of a turn's time.
 PATIENCE = 100
-#: With more turns than this to go, a polynomial is the last resort.
-_MOST_TO_GO = 1000
+#: With more turns than this to go, a polynomial is a last resort, after this many were taken.
+_MOST_TO_GO, _LAST_RESORT = 1000, 500
 
 
 class Polynomial(NamedTuple):
@@ -132,7 +132,7 @@ def next_degree(
     slow = to_go > jnp.where(degree > 1, PATIENCE, patience)
     slow &= worst > anchor * jnp.exp(-_SLOW * turns)
     # Values that are all but tied may pass as tied, until a polynomial pulls them apart.
-    slow &= (to_go < _MOST_TO_GO) | (degree > 1) | (3 * turns > room)
+    slow &= (to_go < _MOST_TO_GO) | (degree > 1) | (turns > _LAST_RESORT)
 
     span = jnp.clip(verdict.noise_limit / eigensolver_noise(top), *_SPANS)
     best = jnp.sqrt(_LIFT * jnp.log(span) * anchor / (2 * jnp.abs(top - anchor)))
