@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.neighbors import kneighbors_graph
 
 
 @dataclasses.dataclass
@@ -71,6 +72,14 @@ def ratings(m: int, n: int, per_row: int) -> scipy.sparse.csr_array:
     cells = np.unique(rows * n + (n * rng.random(len(rows)) ** 3).astype(int))
     values = rng.integers(1, 6, len(cells)).astype("f")
     return scipy.sparse.csr_array((values, np.array(np.divmod(cells, n), "i")), (m, n))
+
+
+def neighbours(n: int, dimension: int, count: int) -> scipy.sparse.csr_array:
+    """Return the normalised graph of nearest neighbours that spectral clustering decomposes."""
+    A = kneighbors_graph(np.random.default_rng(0).random((n, dimension)), count)
+    A = scipy.sparse.csr_array(A + A.T > 0, dtype="f")
+    root = scipy.sparse.diags_array(A.sum(1) ** -0.5)
+    return (root @ A @ root).tocsr()
 
 
 def generated(make: Callable[..., Any], k: int, *args: Any) -> Case:

@@ -16,7 +16,16 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 import jsvd
 from benchmarks import contenders, measure
-from benchmarks.cases import Case, gaussian, generated, power_law, ratings, reference_values, words
+from benchmarks.cases import (
+    Case,
+    gaussian,
+    generated,
+    neighbours,
+    power_law,
+    ratings,
+    reference_values,
+    words,
+)
 from benchmarks.contenders import Ladder
 from benchmarks.measure import Call, ms
 
@@ -42,6 +51,7 @@ FAMILIES = {
         generated(words, 60, 50_000, 50_000, 40),
         generated(ratings, 40, 20_000, 5000, 60),
         generated(ratings, 30, 300, 200_000, 3000),
+        generated(neighbours, 10, 20_000, 2, 10),
     ],
     "vmap": [
         generated(gaussian, 2, (10_000, 8, 8)),
@@ -83,6 +93,7 @@ HELD_OUT = {
         generated(words, 24, 80_000, 20_000, 10),
         generated(ratings, 80, 60_000, 15_000, 25),
         generated(words, 12, 500, 100_000, 200),
+        generated(neighbours, 25, 40_000, 3, 15),
     ],
     "vmap": [
         generated(power_law, 5, (64, 600, 200), 1.2),

@@ -52,12 +52,6 @@ def project_out(basis: Array, W: Array) -> Array:
     return W - dot(basis, inner(basis, W))
 
 
-def outside_rows(rows: Array, W: Array) -> tuple[Array, Array]:
-    """Return `project_out(rows.T, W)`, and the coefficients of what it removes."""
-    overlap = dot(rows, W.conj()).conj()
-    return W - transposed_dot(rows, overlap), overlap
-
-
 def orthonormalise(
     W: Array,
     seed: Array,
@@ -80,8 +74,8 @@ def orthonormalise(
         W, shift, left = carry
         removed = jnp.zeros(width, W.real.dtype)
         if against is not None:
-            W, overlap = outside_rows(against, W)
-            removed = abs2(overlap).sum(0)
+            overlap = dot(against, W.conj()).conj()
+            W, removed = W - transposed_dot(against, overlap), abs2(overlap).sum(0)
         G = inner_product(W, W)
         kept = jnp.sum(G.real, 0, where=identity != 0)
         unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0

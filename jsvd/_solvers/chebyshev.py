@@ -31,9 +31,9 @@ _SMOOTHING_LOSS = 50
 #: A round is slow if its residuals have fallen by less than this logarithm a turn.
 _SLOW = 0.25
 #: The turns still to go that justify a new start, where products take most of a turn's time.
-PATIENCE = 100
+PATIENCE = 150
 #: With more turns than this to go, a polynomial is a last resort, after this many were taken.
-_MOST_TO_GO, _LAST_RESORT = 1000, 500
+_MOST_TO_GO, _LAST_RESORT = 15_000, 500
 
 
 class Polynomial(NamedTuple):
@@ -127,8 +127,8 @@ def next_degree(
     waiting = jnp.where(verdict.shortfall > 1, ritz.error, 0)
     unconverged = jnp.where(verdict.converged, 0, ritz.values)
     shortfall, worst, top = jnp.stack([verdict.shortfall, waiting, unconverged]).max(1)
-    # A turn gains about the root of the relative gap to the values that a restart discards.
-    to_go = jnp.log(shortfall) * jnp.sqrt(last / jnp.abs(last - values[-1]))
+    # With restarts, a turn gains some twelve times the relative gap to the discarded values.
+    to_go = jnp.log(shortfall) * last / (12 * jnp.abs(last - values[-1]))
     slow = to_go > jnp.where(degree > 1, PATIENCE, patience)
     slow &= worst > anchor * jnp.exp(-_SLOW * turns)
     # Values that are all but tied may pass as tied, until a polynomial pulls them apart.

@@ -199,7 +199,7 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     least = math.ceil(1.5 * k / block) + 3
     basis = Basis(block, keep, keep + turns * block, stride, least)
     # A polynomial saves the rest of a turn, but no products until restarts begin to hurt.
-    return basis._replace(patience=36) if product < 0.7 * turn else basis
+    return basis._replace(patience=18) if product < 0.7 * turn else basis
 
 
 def warm_basis(n: int, k: int, cold: Basis) -> Basis | None:

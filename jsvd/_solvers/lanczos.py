@@ -5,6 +5,7 @@ shrinks to the best Ritz vectors, so memory stays bounded however many turns are
 values are so crowded that restarts lose most of the progress, `A` gives way to a polynomial of it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,13 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import only_if, over_lanes
-from jsvd._linalg import abs2, orthonormalise, outside_rows
+from jsvd._linalg import abs2, orthonormalise
 from jsvd._random import fold
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import adjoint, dot, inner, transposed_dot
-
-_Map = Callable[[Array], Array]
 
 
 class Basis(NamedTuple):
@@ -61,7 +60,7 @@ class _Search(NamedTuple):
 
 
 def lanczos(
-    apply: _Map,
+    apply: Callable[[Array], Array],
     ritz: Ritz,
     start: Array,
     goal: Goal,
@@ -76,11 +75,15 @@ def lanczos(
     """
     b, keep, size = basis.block, basis.keep, basis.size
     turns_per_step = -(-goal.k // b)
-    polynomial, locked = Polynomial.lifting(ritz.values[goal.k], degree), ritz.locked_vectors
+    polynomial, active = Polynomial.lifting(ritz.values[goal.k], degree), ritz.active
     deflate = over_lanes((degree > 1) & (ritz.locked > 0))
 
-    def product(V: Array) -> Array:
-        return only_if(deflate, lambda W: outside_rows(locked, W)[0], apply(V))
+    def product(Q: Array, V: Array) -> Array:
+        def outside_locked(W: Array) -> Array:
+            overlap = jnp.where(active[:, None], 0, dot(Q[:keep], W.conj()).conj())
+            return W - transposed_dot(Q[:keep], overlap)
+
+        return only_if(deflate, outside_locked, apply(V))
 
     def in_budget(krylov: _Krylov) -> Array:
         return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) * degree < max_steps
@@ -115,7 +118,7 @@ def lanczos(
         search = lax.while_loop(lambda s: goes_on(s) & can_grow(s.krylov), extend, search)
         return search._replace(krylov=_restart(search))
 
-    Q = jnp.pad(locked, ((0, size - keep), (0, 0)))
+    Q = jnp.pad(ritz.locked_vectors, ((0, size - keep), (0, 0)))
     ritz = ritz._replace(vectors=Q[:0])
     T = jnp.zeros((size + b, size), Q.dtype)
     krylov = _Krylov(Q, T, start, jnp.zeros_like(start), ritz.locked, jnp.int32(-1))
@@ -124,20 +127,26 @@ def lanczos(
         cycle,
         _Search(krylov, ritz, T[:keep], jnp.zeros_like(ritz.values), jnp.bool_(False), degree),
     )
-    coupling = krylov.T[keep : keep + b, :keep]
-    added = coupling * polynomial.smoothing(values, _lengths(coupling))
-    pairs = pairs._replace(vectors=krylov.Q[:keep] + dot(added.T, krylov.block.T))
+
+    def smoothed(Q: Array) -> Array:
+        coupling = krylov.T[keep : keep + b, :keep]
+        added = coupling * polynomial.smoothing(values, _lengths(coupling))
+        return lax.dynamic_update_slice_in_dim(Q, Q[:keep] + dot(added.T, krylov.block.T), 0, 0)
+
+    pairs = pairs._replace(vectors=only_if(over_lanes(degree > 1), smoothed, krylov.Q)[:keep])
     steps = lax.div(krylov.turns * degree + (turns_per_step - 1), jnp.int32(turns_per_step))
     return Outcome(pairs, settled, jnp.clip(steps, 0, max_steps), better)
 
 
-def _turn(polynomial: Polynomial, product: _Map, krylov: _Krylov, seed: Array) -> _Krylov:
+def _turn(
+    polynomial: Polynomial, product: Callable[[Array, Array], Array], krylov: _Krylov, seed: Array
+) -> _Krylov:
     """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
     Q, T, block, known, filled, turns = krylov
     started = turns >= 0
     rows = jnp.where(started, block.T, 0)
     Q = lax.dynamic_update_slice_in_dim(Q, rows, filled, 0, allow_negative_indices=False)
-    W = polynomial.times(product, block, known, started)
+    W = polynomial.times(functools.partial(product, Q), block, known, started)
     diagonal = jnp.where(started, inner(block, W), 0)
     W = W - dot(block, diagonal)
     following = orthonormalise(W, fold(seed, turns), against=Q)
