@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import take
+from jsvd._linalg import abs2, take
 from jsvd._solvers.ritz import Ritz, Verdict, eigensolver_noise
 from jsvd._tolerances import tolerances
 
@@ -37,7 +37,10 @@ _MOST_TO_GO, _LAST_RESORT = 15_000, 500
 
 
 class Polynomial(NamedTuple):
-    """`T_d(2 A / edge - 1)`. Degree 1 stands for `A` itself."""
+    """`T_d(2 A / edge - 1)`. Degree 1 stands for `A` itself.
+
+    Lanczos shifts the others by the identity, which makes them semidefinite too.
+    """
 
     degree: Array
     slope: Array  # 4 / edge
@@ -45,15 +48,10 @@ class Polynomial(NamedTuple):
     @classmethod
     def lifting(cls, value: Array, degree: Array) -> "Polynomial":
         """Return the polynomial whose edge lies just below `value`."""
-        square = degree.astype(value.dtype) ** 2
+        d = degree.astype(value.dtype)
         # Smoothing gains the height, which must keep up with the growth of the gaps.
-        lift = jnp.clip(jnp.log(square / 8), _LIFT, _MOST_LIFT)
-        return cls(degree, (4 * square + lift**2) / (value * square))
-
-    @property
-    def shift(self) -> Array:
-        """The multiple of the identity that makes the polynomial semidefinite."""
-        return self.degree > 1
+        squared_lift = jnp.clip(10 + 0.3 * d, _LIFT**2, _MOST_LIFT**2)
+        return cls(degree, (4 * d**2 + squared_lift) / (value * d**2))
 
     def times(
         self, product: Callable[[Array], Array], V: Array, known: Array, needed: Array
@@ -77,28 +75,27 @@ class Polynomial(NamedTuple):
         """Fill `ritz` with pairs of `A`, from the shifted polynomial's values and residuals."""
         height = jnp.maximum(values - 1, 1)
         root = (height + jnp.sqrt(height**2 - 1)) ** (1 / self.degree.astype(values.dtype))
-        rise = (root - 1) ** 2 / (4 * root)  # above the edge, in its units
+        rise = (root - 1) ** 2 / root  # above the edge, times the slope
         highest, most_rise = take(height, ritz.locked), take(rise, ritz.locked)
-        smooth = _is_smooth(height, error)
-        bound = error * (1 + rise + jnp.where(smooth, most_rise * (height - 1), 0))
-        bound = bound / ((height - 1) * jnp.where(smooth, height, 1))
-        lifted = (height > _LOWEST) & (highest < _HIGHEST)
-        plain, edge = self.degree == 1, 4 / self.slope
+        smooth = _is_smooth(height, error**2)
+        bound = error * (4 + rise + jnp.where(smooth, most_rise * (height - 1), 0))
+        bound = bound / (self.slope * (height - 1) * jnp.where(smooth, height, 1))
+        lifted, plain = (height > _LOWEST) & (highest < _HIGHEST), self.degree == 1
         return ritz.with_active(
-            jnp.where(plain, values, edge * (1 + rise)),
-            jnp.where(plain, error, jnp.where(lifted, edge * bound, jnp.inf)),
+            jnp.where(plain, values, (4 + rise) / self.slope),
+            jnp.where(plain, error, jnp.where(lifted, bound, jnp.inf)),
             roughness=jnp.where(lifted & ~plain, highest / height, 1),
         )
 
-    def smoothing(self, values: Array, error: Array) -> Array:
-        """Return the share of its residual to add to each vector, as `unfolded` assumes."""
-        height = values - 1
-        return jnp.where(_is_smooth(height, 0.99 * error) & (self.degree > 1), 1 / height, 0)
+    def smoothing(self, values: Array, residuals: Array) -> Array:
+        """Return the part of each residual to add to its vector, at least as `unfolded` assumes."""
+        smooth = _is_smooth(values - 1, 0.99 * abs2(residuals).sum(0)) & (self.degree > 1)
+        return residuals / jnp.where(smooth, values - 1, jnp.inf)
 
 
-def _is_smooth(height: Array, error: Array) -> Array:
-    limit: float = (_SMOOTHING_LOSS * tolerances(height.dtype).eps) ** 0.5
-    return (height > _LOWEST) & (error < limit * height)
+def _is_smooth(height: Array, squared_error: Array) -> Array:
+    loss = _SMOOTHING_LOSS * tolerances(height.dtype).eps
+    return (height > _LOWEST) & (squared_error < loss * height**2)
 
 
 def next_degree(

@@ -105,9 +105,12 @@ def lanczos(
         # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
         ritz = search.ritz._replace(locked=jnp.minimum(search.ritz.locked, krylov.filled))
         values, S = rayleigh_ritz(krylov.T[:size], keep, ritz.locked, krylov.filled)
-        pairs = polynomial.unfolded(ritz, values, _lengths(_coupling(krylov, S)))
+        error = jnp.sqrt(abs2(_coupling(krylov, S)).sum(0))
+        pairs = polynomial.unfolded(ritz, values, error)
         verdict, turns = goal.judge(pairs, b), krylov.turns
-        room = (max_steps - turns * degree / turns_per_step) * turns_per_step
+        room = (max_steps - lax.div(turns * degree, jnp.int32(turns_per_step))) * float(
+            turns_per_step
+        )
         better = next_degree(
             search.degree, pairs, values, verdict, goal.k, turns, basis.patience, room
         )
@@ -129,8 +132,7 @@ def lanczos(
     )
 
     def smoothed(Q: Array) -> Array:
-        coupling = krylov.T[keep : keep + b, :keep]
-        added = coupling * polynomial.smoothing(values, _lengths(coupling))
+        added = polynomial.smoothing(values, krylov.T[keep : keep + b, :keep])
         return lax.dynamic_update_slice_in_dim(Q, Q[:keep] + dot(added.T, krylov.block.T), 0, 0)
 
     pairs = pairs._replace(vectors=only_if(over_lanes(degree > 1), smoothed, krylov.Q)[:keep])
@@ -151,7 +153,7 @@ def _turn(
     W = W - dot(block, diagonal)
     following = orthonormalise(W, fold(seed, turns), against=Q)
     below = inner(following, W) * started
-    shift = np.eye(len(below), dtype=W.dtype) * (polynomial.shift & started)
+    shift = np.eye(len(below), dtype=W.dtype) * (polynomial.degree * started > 1)
     column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2 + shift, below])
     T = lax.dynamic_update_slice(T, column, (filled, filled), allow_negative_indices=False)
     filled = filled + len(below) * started
@@ -162,10 +164,6 @@ def _coupling(krylov: _Krylov, S: Array) -> Array:
     """Return the residuals of the Ritz vectors `Q S`, as coefficients of the next block."""
     T, filled, b = krylov.T, krylov.filled, krylov.block.shape[1]
     return dot(lax.dynamic_slice_in_dim(T, filled, b, allow_negative_indices=False), S.T)
-
-
-def _lengths(columns: Array) -> Array:
-    return jnp.sqrt(abs2(columns).sum(0))
 
 
 def _restart(search: _Search) -> _Krylov:

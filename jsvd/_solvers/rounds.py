@@ -60,8 +60,7 @@ def in_rounds(
             steps = jnp.where(settled, steps, left)
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
-            degree = jnp.where(progress.done, 1, progress.degree)
-            outcome = lanczos(apply, ritz, start, goal, basis, left, degree, round_seed)
+            outcome = lanczos(apply, ritz, start, goal, basis, left, progress.degree, round_seed)
             ritz, settled, steps, degree = outcome
             progress = progress._replace(degree=degree)
         else:
