@@ -65,12 +65,6 @@ def mend_lanes(f: _Function, stack: Array, results: Any, failed: Array) -> Any:
     return lax.while_loop(lambda carry: carry[1].any(), mend, (results, failed))[0]
 
 
-def only_if(needed: Array, f: Callable[[Array], Array], x: Array) -> Array:
-    """Return `f(x)` if `needed`, and else `x`, which `lax.cond` would copy."""
-    once = lambda carry: (f(carry[0]), carry[1] & False)  # noqa: E731
-    return lax.while_loop(lambda carry: carry[1], once, (x, needed))[0]
-
-
 def told_lanes(f: _Function) -> _Function:
     """Return `f` with its first argument set to the size of the nearest `vmap`, or else to 1."""
 

@@ -110,7 +110,7 @@ class TestCrowdedValues:
         values = 2 + 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1))
         check_svd(X, jsvd.svd(X, 3, tol=1e-6), values)
 
-    @pytest.mark.parametrize("above", [[], [1.001, 30], [1e4, 1e4, 2, 2]])
+    @pytest.mark.parametrize("above", [[], [1.001, 30], [1e9, 1e9, 2, 2]])
     def test_a_cluster_larger_than_the_basis(self, method, x64, above):
         values = np.r_[above, np.cos(np.linspace(0, 1, 90) ** 3)][:90]
         X = planted(values, SHAPE[::-1], dtype=np.complex128)

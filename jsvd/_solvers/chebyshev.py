@@ -53,6 +53,14 @@ class Polynomial(NamedTuple):
         squared_lift = jnp.clip(10 + 0.3 * d, _LIFT**2, _MOST_LIFT**2)
         return cls(degree, (4 * d**2 + squared_lift) / (value * d**2))
 
+    def deflations(self, ritz: Ritz) -> Array:
+        """Return how often to project the locked vectors out of each product.
+
+        Once leaves eps of them, which the next product multiplies by their value.
+        """
+        regrows = tolerances(self.slope.dtype).eps * ritz.values[0] * self.slope > 1e-3
+        return jnp.where((self.degree > 1) & (ritz.locked > 0), 1 + regrows.astype(jnp.int32), 0)
+
     def times(
         self, product: Callable[[Array], Array], V: Array, known: Array, needed: Array
     ) -> Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._batching import only_if, over_lanes
+from jsvd._batching import over_lanes
 from jsvd._linalg import abs2, orthonormalise
 from jsvd._random import fold
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
@@ -76,14 +76,15 @@ def lanczos(
     b, keep, size = basis.block, basis.keep, basis.size
     turns_per_step = -(-goal.k // b)
     polynomial, active = Polynomial.lifting(ritz.values[goal.k], degree), ritz.active
-    deflate = over_lanes((degree > 1) & (ritz.locked > 0))
+    deflations = over_lanes(polynomial.deflations(ritz))
 
     def product(Q: Array, V: Array) -> Array:
-        def outside_locked(W: Array) -> Array:
+        def outside_locked(_: Array, W: Array) -> Array:
             overlap = jnp.where(active[:, None], 0, dot(Q[:keep], W.conj()).conj())
             return W - transposed_dot(Q[:keep], overlap)
 
-        return only_if(deflate, outside_locked, apply(V))
+        W: Array = lax.fori_loop(0, deflations, outside_locked, apply(V))
+        return W
 
     def in_budget(krylov: _Krylov) -> Array:
         return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) * degree < max_steps
@@ -131,11 +132,13 @@ def lanczos(
         _Search(krylov, ritz, T[:keep], jnp.zeros_like(ritz.values), jnp.bool_(False), degree),
     )
 
-    def smoothed(Q: Array) -> Array:
+    def smoothed(_: Array, Q: Array) -> Array:
         added = polynomial.smoothing(values, krylov.T[keep : keep + b, :keep])
         return lax.dynamic_update_slice_in_dim(Q, Q[:keep] + dot(added.T, krylov.block.T), 0, 0)
 
-    pairs = pairs._replace(vectors=only_if(over_lanes(degree > 1), smoothed, krylov.Q)[:keep])
+    # A loop of one turn or none, since `lax.cond` would copy the basis.
+    Q = lax.fori_loop(0, over_lanes(jnp.minimum(degree - 1, 1)), smoothed, krylov.Q)
+    pairs = pairs._replace(vectors=Q[:keep])
     steps = lax.div(krylov.turns * degree + (turns_per_step - 1), jnp.int32(turns_per_step))
     return Outcome(pairs, settled, jnp.clip(steps, 0, max_steps), better)
 
