@@ -3,14 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 2
+PYTEST = $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint pytest docs bench
+.PHONY: demo test lint pytest sharded docs bench
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/lsa.py $(ARGS)
 
-test: lint pytest
+test: pytest lint sharded
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -18,7 +18,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/mypy
 
 pytest: $(VENV)/$(EXTRAS).installed
-	$(PYTEST) --dist loadfile --ignore tests/test_sharded.py $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile --ignore tests/test_sharded.py $(ARGS)
+
+sharded: $(VENV)/$(EXTRAS).installed
 	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/test_sharded.py $(SHARDED_ARGS)
 
 docs: $(VENV)/docs.installed
@@ -29,5 +31,5 @@ bench: $(VENV)/bench.installed
 
 $(VENV)/%.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

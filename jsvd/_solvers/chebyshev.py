@@ -26,6 +26,8 @@ _LIFT, _MOST_LIFT = 4.0, 9.0
 _SPANS = 1.2, 100.0
 #: A height outside these bounds shows that the polynomial does not suit the spectrum.
 _LOWEST, _HIGHEST = 2.0, 1e7
+#: A value that earlier rounds missed would overflow. It is cut off here, and shows as too high.
+_CEILING = 1e3 * _HIGHEST
 #: The loss of orthogonality, in eps, that smoothing may cause.
 _SMOOTHING_LOSS = 50
 #: A round is slow if its residuals have fallen by less than this logarithm a turn.
@@ -72,8 +74,7 @@ class Polynomial(NamedTuple):
             W, plain = product(last), i + self.degree == 1
             bend = W * self.slope - 4 * last
             higher = jnp.where(i == 0, bend / 2, rise + bend)
-            # A value that earlier rounds missed could overflow.
-            higher = jnp.where(jnp.abs(higher) < _HIGHEST**2, higher, _HIGHEST**2)
+            higher = jnp.where(jnp.abs(higher) < _CEILING, higher, _CEILING)
             higher = jnp.where(i < self.degree, higher, 0)
             return higher, jnp.where(plain, W - rise, last + higher)
 
