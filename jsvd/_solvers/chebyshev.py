@@ -6,18 +6,21 @@ it needs `d` times fewer turns, and its basis no longer has to hold a whole clus
 
 A residual `r` of `T_d` may lie anywhere in the spectrum, so it bounds that of `A` poorly. One more
 multiplication of the vector by `T_d` damps all of it but the part near the top. This smoothing
-takes no product, since it only adds `r / height`.
+takes no product, since it only adds `r / height`, after which the vectors are orthonormalised.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
+from jsvd._factorise import inverse_cholesky
 from jsvd._linalg import abs2, take
 from jsvd._solvers.ritz import Ritz, Verdict, eigensolver_noise
+from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
 #: The `a` of the first discarded value. A higher one wastes products, a lower one damps less.
@@ -28,8 +31,6 @@ _SPANS = 1.2, 100.0
 _LOWEST, _HIGHEST = 2.0, 1e7
 #: A value that earlier rounds missed would overflow. It is cut off here, and shows as too high.
 _CEILING = 1e3 * _HIGHEST
-#: The loss of orthogonality, in eps, that smoothing may cause.
-_SMOOTHING_LOSS = 50
 #: A round is slow if its residuals have fallen by less than this logarithm a turn.
 _SLOW = 0.25
 #: The turns still to go that justify a new start, where products take most of a turn's time.
@@ -86,7 +87,7 @@ class Polynomial(NamedTuple):
         root = (height + jnp.sqrt(height**2 - 1)) ** (1 / self.degree.astype(values.dtype))
         rise = (root - 1) ** 2 / root  # above the edge, times the slope
         highest, most_rise = take(height, ritz.locked), take(rise, ritz.locked)
-        smooth = _is_smooth(height, error**2)
+        smooth = error < height
         bound = error * (4 + rise + jnp.where(smooth, most_rise * (height - 1), 0))
         bound = bound / (self.slope * (height - 1) * jnp.where(smooth, height, 1))
         lifted, plain = (height > _LOWEST) & (highest < _HIGHEST), self.degree == 1
@@ -96,15 +97,13 @@ class Polynomial(NamedTuple):
             roughness=jnp.where(lifted & ~plain, highest / height, 1),
         )
 
-    def smoothing(self, values: Array, residuals: Array) -> Array:
-        """Return the part of each residual to add to its vector, at least as `unfolded` assumes."""
-        smooth = _is_smooth(values - 1, 0.99 * abs2(residuals).sum(0)) & (self.degree > 1)
-        return residuals / jnp.where(smooth, values - 1, jnp.inf)
-
-
-def _is_smooth(height: Array, squared_error: Array) -> Array:
-    loss = _SMOOTHING_LOSS * tolerances(height.dtype).eps
-    return (height > _LOWEST) & (squared_error < loss * height**2)
+    def smoothed(self, rows: Array, values: Array, coupling: Array, block: Array) -> Array:
+        """Smooth the Ritz vectors in `rows`, whose residuals are `block @ coupling`."""
+        height = values - 1
+        smooth = (self.degree > 1) & (height > _LOWEST) & (abs2(coupling).sum(0) < 2 * height**2)
+        added = coupling / jnp.where(smooth, height, jnp.inf)
+        C = inverse_cholesky(np.eye(len(rows), dtype=rows.dtype) + dot(adjoint(added), added))
+        return dot(C.T, rows + dot(added.T, block.T))
 
 
 def next_degree(

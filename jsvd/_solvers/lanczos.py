@@ -133,8 +133,8 @@ def lanczos(
     )
 
     def smoothed(_: Array, Q: Array) -> Array:
-        added = polynomial.smoothing(values, krylov.T[keep : keep + b, :keep])
-        return lax.dynamic_update_slice_in_dim(Q, Q[:keep] + dot(added.T, krylov.block.T), 0, 0)
+        rows = polynomial.smoothed(Q[:keep], values, krylov.T[keep : keep + b, :keep], krylov.block)
+        return lax.dynamic_update_slice_in_dim(Q, rows, 0, 0)
 
     # A loop of one turn or none, since `lax.cond` would copy the basis.
     Q = lax.fori_loop(0, over_lanes(jnp.minimum(degree - 1, 1)), smoothed, krylov.Q)
