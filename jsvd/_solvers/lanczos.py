@@ -132,8 +132,10 @@ def lanczos(
         _Search(krylov, ritz, T[:keep], jnp.zeros_like(ritz.values), jnp.bool_(False), degree),
     )
 
-    def smoothed(_: Array, Q: Array) -> Array:
-        rows = polynomial.smoothed(Q[:keep], values, krylov.T[keep : keep + b, :keep], krylov.block)
+    def smoothed(zero: Array, Q: Array) -> Array:
+        # Adding the counter keeps XLA from moving this work out of a loop that seldom runs.
+        coupling = krylov.T[keep : keep + b, :keep] + zero
+        rows = polynomial.smoothed(Q[:keep], values, coupling, krylov.block)
         return lax.dynamic_update_slice_in_dim(Q, rows, 0, 0)
 
     # A loop of one turn or none, since `lax.cond` would copy the basis.
