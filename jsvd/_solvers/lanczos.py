@@ -109,9 +109,8 @@ def lanczos(
         error = jnp.sqrt(abs2(_coupling(krylov, S)).sum(0))
         pairs = polynomial.unfolded(ritz, values, error)
         verdict, turns = goal.judge(pairs, b), krylov.turns
-        room = (max_steps - lax.div(turns * degree, jnp.int32(turns_per_step))) * float(
-            turns_per_step
-        )
+        steps_left = max_steps - lax.div(turns * degree, jnp.int32(turns_per_step))
+        room = steps_left * float(turns_per_step)
         better = next_degree(
             search.degree, pairs, values, verdict, goal.k, turns, basis.patience, room
         )

@@ -173,10 +173,8 @@ class Goal:
 
         # Rounding moves a value by as much as it adds to the residual, not by the square of that.
         def bearable(value: Array, last: Array) -> Array:
-            relative = self.tol * min(
-                limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1
-            )
-            return (relative * last + floor) * jnp.maximum(value, floor)
+            share = min(limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1)
+            return (self.tol * share * last + floor) * jnp.maximum(value, floor)
 
         resolved = ritz.noise <= bearable(s, last)
 
