@@ -37,7 +37,7 @@ _SINGLE = Tolerances(eps=2.0**-23, residual=1e-4, value=1e-4, tie=5e-5)
 _DOUBLE = Tolerances(eps=2.0**-52, residual=1e-8, value=1e-10, tie=1e-9)
 
 #: The default budget of steps, for the solver and for the derivative's linear solve.
-DEFAULT_MAX_STEPS = 20_000
+DEFAULT_MAX_STEPS = 25_000
 
 
 def is_double(dtype: DTypeLike) -> bool:

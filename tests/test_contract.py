@@ -124,12 +124,15 @@ class TestCrowdedValues:
             X = planted(np.r_[tight, 0.95 * rng.random(27)], SHAPE[::-1], dtype=np.complex128)
             check_svd(X, jsvd.svd(X, K))
 
-    def test_a_value_far_above_the_polynomial(self, method):
-        values = np.r_[5, np.linspace(1, 0, 89)].astype(np.float32)
-        believed = Ritz.unknown(13, 90, np.float32).with_active(values[1:14], np.zeros(13, "f"))
-        goal, basis = Goal(jnp.float32(1e-4), jnp.float32(0), K, False), Basis(8, 13, 61, 1, 4)
-        inputs = believed, gaussian(90, 8), goal, basis, *np.int32([5000, 100]), np.uint32(0)
-        outcome = jax.jit(lambda: lanczos(lambda V: values[:, None] * V, *inputs))()
+    def test_the_polynomial_gives_way(self, method):
+        crowded = np.cos(np.linspace(0, 1, 90, dtype=np.float32) ** 3)
+        believed = Ritz.unknown(13, 90, np.float32).with_active(crowded[:13], np.zeros(13, "f"))
+        goal, basis = Goal(jnp.float32(1e-6), jnp.float32(0), K, False), Basis(8, 13, 61, 1, 4)
+        inputs = believed, gaussian(90, 8), goal, basis, *np.int32([5000, 30]), np.uint32(0)
+        run = jax.jit(lambda A, reserve: lanczos(lambda V: A[:, None] * V, *inputs, reserve))
+        assert run(crowded, 0).degree >= 30
+        assert run(crowded, 5000).degree == 1
+        outcome = run(np.r_[np.float32(5), crowded[1:]], 0)  # a value far above its range
         assert (outcome.settled, outcome.degree) == (False, 1)
         assert np.isfinite(outcome.ritz.vectors).all()
 

@@ -126,7 +126,7 @@ def next_degree(
         k: How many are wanted.
         turns: The turns that they took.
         patience: The turns still to go that justify leaving degree 1.
-        room: How many more products the budget allows.
+        room: How many more products the budget allows a polynomial.
     """
     anchor, last = ritz.values[k], take(values, jnp.maximum(ritz.locked, k - 1))
     waiting = jnp.where(verdict.shortfall > 1, ritz.error, 0)
@@ -144,4 +144,5 @@ def next_degree(
     # A round takes ten turns or more, and should cost no more than a few times the last.
     best = jnp.minimum(best, degree * jnp.minimum(0.4 * turns, jnp.where(degree > 1, 8, 32)))
     best = jnp.minimum(best, room / 20).astype(jnp.int32)
-    return jnp.where(jnp.isinf(worst), 1, jnp.where(slow & (best >= 4 * degree), best, degree))
+    failed = jnp.isinf(worst) | (room < 0)
+    return jnp.where(failed, 1, jnp.where(slow & (best >= 4 * degree), best, degree))

@@ -68,10 +68,12 @@ def lanczos(
     max_steps: Array,
     degree: Array,
     seed: Array,
+    reserve: int = 0,
 ) -> Outcome:
     """Find the leading eigenpairs of `apply` outside the locked vectors of `ritz`.
 
     It works on a polynomial of this `degree`, and stops early if another would be much faster.
+    The last `reserve` steps are kept for degree 1.
     """
     b, keep, size = basis.block, basis.keep, basis.size
     turns_per_step = -(-goal.k // b)
@@ -110,7 +112,7 @@ def lanczos(
         pairs = polynomial.unfolded(ritz, values, error)
         verdict, turns = goal.judge(pairs, b), krylov.turns
         steps_left = max_steps - lax.div(turns * degree, jnp.int32(turns_per_step))
-        room = steps_left * float(turns_per_step)
+        room = (steps_left - reserve) * float(turns_per_step)
         better = next_degree(
             search.degree, pairs, values, verdict, goal.k, turns, basis.patience, room
         )

@@ -28,6 +28,9 @@ from jsvd._tolerances import DEFAULT_MAX_STEPS
 #: A smaller budget goes to the warm start. With this many steps a cold one is likely to finish,
 #: and sooner: ruling out a direction that a warm start lacks takes about as long as a whole solve.
 _COLD_STEPS = 30
+#: The default budget ends with this many steps of plain Lanczos. Where few values are distinct, it
+#: can part some that no polynomial does.
+_RESERVE = 5000
 
 
 class _Progress(NamedTuple):
@@ -60,7 +63,8 @@ def in_rounds(
             steps = jnp.where(settled, steps, left)
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
-            outcome = lanczos(apply, ritz, start, goal, basis, left, progress.degree, round_seed)
+            degree, reserve = progress.degree, _RESERVE if max_steps is None else 0
+            outcome = lanczos(apply, ritz, start, goal, basis, left, degree, round_seed, reserve)
             ritz, settled, steps, degree = outcome
             progress = progress._replace(degree=degree)
         else:
