@@ -52,6 +52,14 @@ def project_out(basis: Array, W: Array) -> Array:
     return W - dot(basis, inner(basis, W))
 
 
+def outside_rows(rows: Array, W: Array, skip: Array | None = None) -> tuple[Array, Array]:
+    """Return `project_out(rows.T, W)` and the coefficients removed, ignoring rows to `skip`."""
+    overlap = dot(rows, W.conj()).conj()
+    if skip is not None:
+        overlap = jnp.where(skip[:, None], 0, overlap)
+    return W - transposed_dot(rows, overlap), overlap
+
+
 def orthonormalise(
     W: Array,
     seed: Array,
@@ -74,8 +82,8 @@ def orthonormalise(
         W, shift, left = carry
         removed = jnp.zeros(width, W.real.dtype)
         if against is not None:
-            overlap = dot(against, W.conj()).conj()
-            W, removed = W - transposed_dot(against, overlap), abs2(overlap).sum(0)
+            W, overlap = outside_rows(against, W)
+            removed = abs2(overlap).sum(0)
         G = inner_product(W, W)
         kept = jnp.sum(G.real, 0, where=identity != 0)
         unit = divide(1, jnp.sqrt(kept), kept > 0) + 0 * kept  # an overflow must not pass for 0

@@ -100,6 +100,7 @@ class Polynomial(NamedTuple):
     def smoothed(self, rows: Array, values: Array, coupling: Array, block: Array) -> Array:
         """Smooth the Ritz vectors in `rows`, whose residuals are `block @ coupling`."""
         height = values - 1
+        # The factor two covers every vector that `unfolded` took as smooth, despite rounding.
         smooth = (self.degree > 1) & (height > _LOWEST) & (abs2(coupling).sum(0) < 2 * height**2)
         added = coupling / jnp.where(smooth, height, jnp.inf)
         C = inverse_cholesky(np.eye(len(rows), dtype=rows.dtype) + dot(adjoint(added), added))

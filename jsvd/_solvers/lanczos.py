@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, orthonormalise
+from jsvd._linalg import abs2, orthonormalise, outside_rows
 from jsvd._random import fold
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
@@ -82,8 +82,7 @@ def lanczos(
 
     def product(Q: Array, V: Array) -> Array:
         def outside_locked(_: Array, W: Array) -> Array:
-            overlap = jnp.where(active[:, None], 0, dot(Q[:keep], W.conj()).conj())
-            return W - transposed_dot(Q[:keep], overlap)
+            return outside_rows(Q[:keep], W, skip=active)[0]
 
         W: Array = lax.fori_loop(0, deflations, outside_locked, apply(V))
         return W
