@@ -96,6 +96,11 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
     return _batched(one, across if 1 < len(A) <= SMALL_EIGH else None, A)
 
 
+def cholesky(A: Array) -> Array:
+    """Return the upper triangular `R` with `R^H R = A`, from the lower triangle of a definite `A`."""
+    return _batched(lambda A: adjoint(lax.linalg.cholesky(A, symmetrize_input=False)), None, A)
+
+
 def inverse_cholesky(G: Array) -> Array:
     """Return the upper triangular `C` with `C^H G C = I`, not finite unless `G` is definite."""
 

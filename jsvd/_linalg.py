@@ -14,6 +14,7 @@ from jsvd._sums import adjoint, dot, inner, narrow_dot, transposed_dot
 from jsvd._tolerances import tolerances
 
 _MOST_PASSES = 12
+USUAL_LOSS = 8
 
 
 def abs2(A: Array) -> Array:
@@ -65,13 +66,13 @@ def orthonormalise(
     seed: Array,
     against: Array | None = None,
     inner_product: Callable[[Array, Array], Array] = inner,
-    rough: Array | bool = False,
+    loss: ArrayLike = USUAL_LOSS,
 ) -> Array:
     """Orthonormalise the columns of `W` in order, and against the rows of `against`.
 
     This is Cholesky QR, which needs only products and so keeps any sharding of the rows. It repeats
     until one pass was well conditioned. Noise at rounding level, added between passes, grows into
-    a random direction wherever `W` has lost rank. A `rough` result may be off by about 1%.
+    a random direction wherever `W` has lost rank. The result is off by about `loss` times eps.
     """
     eps, width, kind = tolerances(W.dtype).eps, W.shape[1], (W.shape, W.dtype)
     identity = np.eye(width, dtype=W.dtype)
@@ -94,7 +95,7 @@ def orthonormalise(
         broke = ~jnp.all(growth < most_growth)
         # What is removed brings in the basis's own error, which must shrink from block to block.
         exact = 16 * removed + underflow <= kept
-        clean = (shift == 0) & jnp.all(exact & (growth < jnp.where(rough, 0.01 / eps, 8)))
+        clean = (shift == 0) & jnp.all(exact & (growth < loss))
         C = jnp.where(broke, identity, C)
         left = over_lanes(jnp.where(clean | jnp.any(jnp.isnan(unit)), 0, left - 1))
 

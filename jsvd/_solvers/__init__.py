@@ -126,12 +126,14 @@ def _left_vectors(op: Operator, Z: Array, s: Array, seed: Array) -> Array:
     """
     if op.rows.axis_name is not None:
         seed = fold(seed, lax.axis_index(op.rows.axis_name))
+    # What a small value's vector keeps of the first comes back, times s1, in its residual.
+    normalised = functools.partial(orthonormalise, seed=fold(seed, -2), loss=2)
     if op.flipped or op.rows.weights is None:
-        return orthonormalise(Z, fold(seed, -2), inner_product=op.inner)
+        return normalised(Z, inner_product=op.inner)
     # Too few rows may have any weight to hold a completion, so here such columns stay zero.
     null = is_null(op, s)
 
     def inner(A: Array, B: Array) -> Array:
         return jnp.where(null | null[:, None], jnp.eye(len(s), dtype=A.dtype), op.inner(A, B))
 
-    return orthonormalise(Z * ~null, fold(seed, -2), inner_product=inner)
+    return normalised(Z * ~null, inner_product=inner)

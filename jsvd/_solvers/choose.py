@@ -172,7 +172,7 @@ def choose_for_passes(n: int, k: int, dense: bool) -> Plan:
     size = block * (2 + _MOST_WIDE_TURNS)
     if size + block > n or (dense and n <= _WIDEST_STREAMED_GRAM):
         return Plan(explicit=True)
-    return Plan(basis=Basis(block, 2 * block, size, stride=1, least=3))
+    return Plan(basis=Basis(block, 2 * block, size, stride=1, least=2))
 
 
 def filter_width(n: int, k: int) -> int | None:
@@ -196,7 +196,7 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     turns = min(turns, (most - keep) // block)
     if turns < _FEWEST_TURNS:
         return None
-    least = math.ceil(1.5 * k / block) + 3
+    least = math.ceil(1.5 * k / block) + 2
     basis = Basis(block, keep, keep + turns * block, stride, least)
     # A polynomial saves the rest of a turn, but no products until restarts begin to hurt.
     return basis._replace(patience=18) if product < 0.7 * turn else basis
@@ -205,7 +205,7 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
 def warm_basis(n: int, k: int, cold: Basis) -> Basis | None:
     """Size a basis whose block holds all k vectors of a warm start."""
     size = cold.keep + 2 * k
-    return Basis(k, cold.keep, size, stride=1, least=1) if size + k <= n else None
+    return Basis(k, cold.keep, size, stride=1, least=1, warm=True) if size + k <= n else None
 
 
 def _lanczos_cost(n: int, k: int, basis: Basis, product: float) -> float:

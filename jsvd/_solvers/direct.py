@@ -33,9 +33,15 @@ def checked_direct(op: Operator, k: int, tol: Array) -> Solution:
     solution, limits = direct(op, k, op.shape[1]), tolerances(op.dtype)
     s, Z = solution.s, op.matmat(solution.V)
     floor = jnp.maximum(limits.rounding * s[0], jnp.finfo(s.dtype).tiny ** 0.5)
-    # Left vectors are orthonormalised in order, so two pairs' overlap counts over the larger value.
-    overlap = op.inner(Z, Z[:, :k]) - np.eye(len(s), k, dtype=s.dtype) * s[:k] ** 2
-    larger = jnp.maximum(jnp.maximum(s[:, None], s[:k]), floor)
-    residuals = jnp.sqrt(abs2(overlap / larger).sum(0))
+    residuals = measured_residuals(op.inner(Z, Z[:, :k]), s, floor)
     small = residuals <= jnp.minimum(tol, limits.value) * s[:k] + _BOTH_SIDES * floor
     return solution._replace(residuals=residuals, converged=solution.converged & small.all())
+
+
+def measured_residuals(G: Array, s: Array, floor: Array) -> Array:
+    """Return the first residuals of a full SVD, from the first columns `G` of `(X V)^H (X V)`."""
+    k = G.shape[1]
+    overlap = G - np.eye(len(s), k, dtype=s.dtype) * s[:k] ** 2
+    # Left vectors are orthonormalised in order, so two pairs' overlap counts over the larger value.
+    larger = jnp.maximum(jnp.maximum(s[:, None], s[:k]), floor)
+    return jnp.sqrt(abs2(overlap / larger).sum(0))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, largest, orthonormalise, project_out
+from jsvd._linalg import USUAL_LOSS, abs2, largest, orthonormalise, project_out
 from jsvd._random import fold, noise
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import dot, inner
@@ -62,7 +62,8 @@ def filtered(
         Y = jnp.where(active, _chebyshev(product, block, edge, degree), locked)
         wanted = block.wanted - gain
         filters = over_lanes(jnp.where(wanted > 0, filters - 1, 0))
-        Q = orthonormalise(Y, fold(seed, block.products), rough=filters > 0)
+        loss = jnp.where(filters > 0, 0.01 / limits.eps, USUAL_LOSS)
+        Q = orthonormalise(Y, fold(seed, block.products), loss=loss)
         return _Block(Q, product(Q), wanted, block.products + degree), filters
 
     def extend(search: _Search) -> _Search:

@@ -14,11 +14,16 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, orthonormalise, outside_rows
-from jsvd._random import fold
+from jsvd._linalg import abs2, outside_rows, take
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
+from jsvd._solvers.graded import regraded
+from jsvd._solvers.krylov import Krylov
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
-from jsvd._sums import adjoint, dot, inner, transposed_dot
+from jsvd._sums import dot
+from jsvd._tolerances import tolerances
+
+#: However loose `tol` is, an early check waits until the squared residuals are this small.
+_EARLY = 1 / 64
 
 
 class Basis(NamedTuple):
@@ -28,8 +33,9 @@ class Basis(NamedTuple):
     keep: int  # vectors kept at a restart
     size: int  # vectors held at most
     stride: int  # turns between checks for convergence
-    least: int  # turns before the first check
+    least: int  # turns before the first check, unless the spectrum falls steeply
     patience: float = PATIENCE  # turns still to go that justify a polynomial
+    warm: bool = False  # the start is a guess, and not random
 
 
 class Outcome(NamedTuple):
@@ -41,17 +47,26 @@ class Outcome(NamedTuple):
     degree: Array  # of the polynomial for the next round
 
 
-class _Krylov(NamedTuple):
-    Q: Array  # (size, n), the basis as rows, zero beyond `filled`
-    T: Array  # (size + block, size), the lower triangle; the rows past `filled` couple to `block`
-    block: Array  # (n, block), the next vectors of the basis
-    known: Array  # (n, block), the part of `A @ block` that lies in the basis so far
-    filled: Array
-    turns: Array  # from -1, a turn that only orthonormalises the start: that is compiled once
+class _Inheritance(NamedTuple):
+    """What a cycle takes over from those before it."""
+
+    held: Array  # how many leading pairs are final, so that the eigensolver need not see them
+    variance: Array  # (size,), the squared noise that each vector of the basis comes with
+
+    @classmethod
+    def of(cls, ritz: Ritz, restarted: Array, k: int, size: int) -> "_Inheritance":
+        keep, active = len(ritz.values), ritz.active
+        final = restarted & (2 * ritz.error <= tolerances(ritz.values.dtype).eps * ritz.values)
+        held = jnp.min(jnp.where(active & ~final, np.arange(keep, dtype=np.int32), keep))
+        variance = jnp.where(restarted, ritz.noise**2, 0)
+        # What all kept vectors share comes from the matrix, and so new ones have it too.
+        shared = variance.min(where=active, initial=jnp.inf)
+        variance = jnp.pad(variance, (0, size - keep), constant_values=shared)
+        return cls(jnp.maximum(ritz.locked, jnp.minimum(held, k - 1)), variance)
 
 
 class _Search(NamedTuple):
-    krylov: _Krylov
+    krylov: Krylov
     ritz: Ritz  # without its vectors
     S: Array  # (keep, size), the Ritz vectors in the basis, as rows
     values: Array  # (keep,), their eigenvalues in `T`
@@ -69,15 +84,21 @@ def lanczos(
     degree: Array,
     seed: Array,
     reserve: int = 0,
+    entry_noise: Array | None = None,
 ) -> Outcome:
     """Find the leading eigenpairs of `apply` outside the locked vectors of `ritz`.
 
     It works on a polynomial of this `degree`, and stops early if another would be much faster.
-    The last `reserve` steps are kept for degree 1.
+    The last `reserve` steps are kept for degree 1. If `apply` multiplies by a stored Gram matrix,
+    `entry_noise` is the rounding of that.
     """
     b, keep, size = basis.block, basis.keep, basis.size
     turns_per_step = -(-goal.k // b)
     polynomial, active = Polynomial.lifting(ritz.values[goal.k], degree), ritz.active
+    # The first turn only orthonormalises the start, so that this is compiled once. A random start
+    # mixes values of all sizes. One more turn multiplies it, so that the large ones come first.
+    locked, graded = ritz.locked, (degree == 1) & (not basis.warm)
+    first = jnp.where(graded, jnp.int32(-2), -1)
     deflations = over_lanes(polynomial.deflations(ritz))
 
     def product(Q: Array, V: Array) -> Array:
@@ -87,28 +108,47 @@ def lanczos(
         W: Array = lax.fori_loop(0, deflations, outside_locked, apply(V))
         return W
 
-    def in_budget(krylov: _Krylov) -> Array:
+    def in_budget(krylov: Krylov) -> Array:
         return lax.div(jnp.maximum(krylov.turns, 0), jnp.int32(turns_per_step)) * degree < max_steps
 
-    def can_grow(krylov: _Krylov) -> Array:
+    def can_grow(krylov: Krylov) -> Array:
         return (krylov.filled + b <= size) & in_budget(krylov)
 
     def goes_on(search: _Search) -> Array:
         return ~search.settled & (search.degree == degree)
 
-    def extend(search: _Search) -> _Search:
-        stride = jnp.where(search.degree > 1, 1, basis.stride)
-        until = jnp.maximum(search.krylov.turns + stride, basis.least)
+    def may_be_done(krylov: Krylov) -> Array:
+        # The diagonal of `T` descends roughly as the values do.
+        share, last = jnp.minimum(goal.tol, _EARLY), krylov.T[goal.k - 1, goal.k - 1]
+        steep = graded & (krylov.filled > goal.k) & (krylov.remainder() < share * abs2(last))
+        return krylov.turns >= jnp.where(steep, 2, basis.least)
+
+    def extracted(krylov: Krylov, ritz: Ritz, before: _Inheritance) -> tuple[Ritz, Array, Array]:
+        """Return the Ritz pairs, with their vectors in the basis and their values in `T`."""
+        # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
+        ritz, T = ritz._replace(locked=jnp.minimum(before.held, krylov.filled)), krylov.T[:size]
+        (values, S), most = rayleigh_ritz(T, keep, ritz.locked, krylov.filled), jnp.inf
+        if not basis.warm:
+            values, S, most = regraded(T, krylov.filled, ritz, goal, values, S, graded)
+        error = jnp.sqrt(abs2(krylov.coupling(S)).sum(0))
+        squares, error, noise = polynomial.unfolded(values, error, ritz.locked)
+        if entry_noise is None:
+            top = take(squares, ritz.locked)
+            s1 = jnp.maximum(goal.offset, jnp.sqrt(top))
+            noise = jnp.minimum(jnp.maximum(noise, ritz.product_noise(top, s1)), most)
+        else:
+            noise = jnp.minimum(noise, jnp.maximum(most, entry_noise))
+        noise = jnp.maximum(noise, jnp.sqrt(dot(abs2(S), before.variance)))
+        return ritz.with_active(squares, error, noise)._replace(locked=locked), S, values
+
+    def extend(before: _Inheritance, search: _Search) -> _Search:
+        until = search.krylov.turns + jnp.where(search.degree > 1, 1, basis.stride)
         krylov = lax.while_loop(
-            lambda krylov: can_grow(krylov) & (krylov.turns < until),
-            lambda krylov: _turn(polynomial, product, krylov, seed),
+            lambda krylov: can_grow(krylov) & ~((krylov.turns >= until) & may_be_done(krylov)),
+            lambda krylov: krylov.turned(polynomial, product, krylov.turns > first, seed),
             search.krylov,
         )
-        # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
-        ritz = search.ritz._replace(locked=jnp.minimum(search.ritz.locked, krylov.filled))
-        values, S = rayleigh_ritz(krylov.T[:size], keep, ritz.locked, krylov.filled)
-        error = jnp.sqrt(abs2(_coupling(krylov, S)).sum(0))
-        pairs = polynomial.unfolded(ritz, values, error)
+        pairs, S, values = extracted(krylov, search.ritz, before)
         verdict, turns = goal.judge(pairs, b), krylov.turns
         steps_left = max_steps - lax.div(turns * degree, jnp.int32(turns_per_step))
         room = (steps_left - reserve) * float(turns_per_step)
@@ -116,16 +156,21 @@ def lanczos(
             search.degree, pairs, values, verdict, goal.k, turns, basis.patience, room
         )
         better = jnp.where(turns >= 2 * basis.least, better, degree)
-        return _Search(krylov, pairs, S, values, verdict.settled & (turns >= basis.least), better)
+        # A slightly larger value takes some turns to emerge from a cluster.
+        settled = verdict.settled & (verdict.distinct | (turns >= basis.least))
+        return _Search(krylov, pairs, S, values, settled, better)
 
     def cycle(search: _Search) -> _Search:
-        search = lax.while_loop(lambda s: goes_on(s) & can_grow(s.krylov), extend, search)
-        return search._replace(krylov=_restart(search))
+        before = _Inheritance.of(search.ritz, graded & (search.krylov.turns > 0), goal.k, size)
+        step = functools.partial(extend, before)
+        search = lax.while_loop(lambda s: goes_on(s) & can_grow(s.krylov), step, search)
+        values = jnp.where(active, search.values, 0)
+        return search._replace(krylov=search.krylov.restarted(search.S, values))
 
     Q = jnp.pad(ritz.locked_vectors, ((0, size - keep), (0, 0)))
     ritz = ritz._replace(vectors=Q[:0])
     T = jnp.zeros((size + b, size), Q.dtype)
-    krylov = _Krylov(Q, T, start, jnp.zeros_like(start), ritz.locked, jnp.int32(-1))
+    krylov = Krylov(Q, T, start, jnp.zeros_like(start), locked, first)
     krylov, pairs, _, values, settled, better = lax.while_loop(
         lambda search: goes_on(search) & in_budget(search.krylov),
         cycle,
@@ -143,43 +188,3 @@ def lanczos(
     pairs = pairs._replace(vectors=Q[:keep])
     steps = lax.div(krylov.turns * degree + (turns_per_step - 1), jnp.int32(turns_per_step))
     return Outcome(pairs, settled, jnp.clip(steps, 0, max_steps), better)
-
-
-def _turn(
-    polynomial: Polynomial, product: Callable[[Array, Array], Array], krylov: _Krylov, seed: Array
-) -> _Krylov:
-    """Add one block to the basis, by the three-term recurrence and a full reorthogonalisation."""
-    Q, T, block, known, filled, turns = krylov
-    started = turns >= 0
-    rows = jnp.where(started, block.T, 0)
-    Q = lax.dynamic_update_slice_in_dim(Q, rows, filled, 0, allow_negative_indices=False)
-    W = polynomial.times(functools.partial(product, Q), block, known, started)
-    diagonal = jnp.where(started, inner(block, W), 0)
-    W = W - dot(block, diagonal)
-    following = orthonormalise(W, fold(seed, turns), against=Q)
-    below = inner(following, W) * started
-    shift = np.eye(len(below), dtype=W.dtype) * (polynomial.degree * started > 1)
-    column = jnp.concatenate([(diagonal + adjoint(diagonal)) / 2 + shift, below])
-    T = lax.dynamic_update_slice(T, column, (filled, filled), allow_negative_indices=False)
-    filled = filled + len(below) * started
-    return _Krylov(Q, T, following, dot(block, adjoint(below)), filled, turns + 1)
-
-
-def _coupling(krylov: _Krylov, S: Array) -> Array:
-    """Return the residuals of the Ritz vectors `Q S`, as coefficients of the next block."""
-    T, filled, b = krylov.T, krylov.filled, krylov.block.shape[1]
-    return dot(lax.dynamic_slice_in_dim(T, filled, b, allow_negative_indices=False), S.T)
-
-
-def _restart(search: _Search) -> _Krylov:
-    """Shrink the basis to the Ritz vectors."""
-    krylov, S = search.krylov, search.S
-    keep, size = S.shape
-    diagonal = jnp.where(search.ritz.active, search.values, 0) * np.eye(keep, dtype=S.dtype)
-    Q, coupling = dot(S, krylov.Q), _coupling(krylov, S)
-    return krylov._replace(
-        Q=jnp.pad(Q, ((0, size - keep), (0, 0))),
-        T=jnp.pad(jnp.concatenate([diagonal, coupling]), (0, size - keep)),
-        known=transposed_dot(Q, adjoint(coupling)),
-        filled=jnp.int32(keep),
-    )

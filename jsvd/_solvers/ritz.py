@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jsvd._factorise import eigh_descending, leading_eigenpairs
 from jsvd._linalg import take
@@ -67,11 +66,11 @@ class Ritz(NamedTuple):
         """Permute the pairs."""
         return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
 
-    def with_active(self, values: Array, error: Array, roughness: ArrayLike = 1) -> "Ritz":
-        """Take the active pairs from a new eigensolve, which rounds `roughness` times as usual."""
+    def with_active(self, values: Array, error: Array, noise: Array | None = None) -> "Ritz":
+        """Take the active pairs from a new eigensolve. By default the noise is that of `eigh`."""
         active = self.active
-        top = jnp.max(jnp.where(active, values, 0))
-        noise = jnp.full_like(values, eigensolver_noise(top)) * roughness
+        if noise is None:
+            noise = jnp.full_like(values, eigensolver_noise(jnp.max(jnp.where(active, values, 0))))
         numbers = jnp.stack([values, error, noise], 1)
         return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
 
@@ -86,8 +85,7 @@ class Ritz(NamedTuple):
     def with_product_noise(self, offset: Array) -> "Ritz":
         """Count that rounding against the active pairs."""
         rounding = self.product_noise(jnp.max(self.values * self.active), offset)
-        noise = jnp.maximum(self.noise, rounding * self.active)
-        return self._replace(numbers=jnp.stack([self.values, self.error, noise], 1))
+        return self.with_active(self.values, self.error, jnp.maximum(self.noise, rounding))
 
 
 def eigensolver_noise(top: Array) -> Array:
@@ -105,21 +103,28 @@ def above(bound: Array, count: int) -> Array:
 def rayleigh_ritz(
     T: Array, count: int, locked: Array, filled: Array | None = None
 ) -> tuple[Array, Array]:
-    """Diagonalise the active part of `T = Q^H X^H X Q`, which is zero in the locked columns.
+    """Diagonalise the active part of `T = Q^H X^H X Q`.
 
-    Those stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
+    Locked vectors stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
     its lower triangle. The result is the first `count` values, and their vectors as rows.
     """
     index = np.arange(len(T))
     is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
     identity = np.eye(len(T), dtype=bool)
-    T = jnp.where(is_empty[:, None], 0, T)
+    T = jnp.where(is_locked | is_empty[:, None], 0, T)
     bound = jnp.max((jnp.abs(T) + jnp.abs(T).T).sum(0))  # a `T` of rounding noise is indefinite
     shifts = above(bound, len(T))
     T = T + identity * (shifts * is_locked - shifts * is_empty)
     values, S = leading_eigenpairs(T, count) if filled is None else eigh_descending(T)
-    S = jnp.where(is_locked | is_locked[:count, None], identity[:count], S.T[:count])
-    return jnp.maximum(values[:count], 0), S
+    return jnp.maximum(values[:count], 0), in_place(S.T[:count], locked)
+
+
+def in_place(rows: Array, locked: Array) -> Array:
+    """Make the eigenvectors in `rows` exact, where they concern the first `locked` coordinates."""
+    is_locked = locked > np.arange(rows.shape[1])
+    return jnp.where(
+        is_locked | is_locked[: len(rows), None], np.eye(*rows.shape, dtype=bool), rows
+    )
 
 
 class Verdict(NamedTuple):
@@ -130,6 +135,7 @@ class Verdict(NamedTuple):
     shortfall: Array  # (p,), the factor by which the residual must yet fall in this round, or 1
     settled: Array  # more steps in this round would not help
     unsure: Array  # even if all have converged, this round may have missed a value
+    distinct: Array  # the values sought stand apart, so no larger one can hide among them
     noise_limit: Array  # the rounding in `X^H X` that the k-th pair can bear
 
 
@@ -171,17 +177,7 @@ class Goal:
         target = jnp.maximum(aim * level - ritz.noise, aim * level / 2)
         small = ritz.error <= target
 
-        # Rounding moves a value by as much as it adds to the residual, not by the square of that.
-        def bearable(value: Array, last: Array) -> Array:
-            share = min(limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1)
-            return (self.tol * share * last + floor) * jnp.maximum(value, floor)
-
-        resolved = ritz.noise <= bearable(s, last)
-
-        # Squaring costs a value its digits when far larger ones share its round. Those dominant
-        # values are found first, alone. The bound on the k-th value errs high while it converges.
-        highest = jnp.sqrt(last**2 + last_error)
-        dominant = active & (eigensolver_noise(ritz.values) > bearable(highest, highest))
+        resolved = ritz.noise <= self.bearable(s, last, top)
 
         # The best pair that is not kept stands guard when no kept one can: it must be seen to lie
         # below the k-th value. A larger value that it hid would have a share of about 1/sqrt(n).
@@ -192,17 +188,39 @@ class Goal:
         margin = jnp.maximum(share * (last - s), least)
         unguarded = guard & ~(ritz.error <= margin * level) & (relies_on_locked | self.sharp)
 
+        # Squaring can cost a value its digits when far larger ones share its round. Those dominant
+        # values are found first, alone. The bound on the k-th value errs high while it converges.
+        highest = jnp.sqrt(last**2 + last_error)
+        limit = self.bearable(jnp.maximum(s, highest), highest, top)
+        swamped = jnp.any(active & (kept | guard) & (ritz.noise > limit))
+        large = eigensolver_noise(ritz.values) > self.bearable(highest, highest, top)
+        dominant = active & large & swamped
+
         waiting = jnp.where(
             dominant.any(), dominant & resolved & ~small, (active & kept & ~small) | unguarded
+        )
+        # More values may follow one that fills a block, or the last place that the round has.
+        open_ended = (cluster | (active & (index == len(s) - 1))) & (
+            s > last * (1 + limits.value) + floor
         )
         return Verdict(
             rank=rank,
             converged=kept & small & resolved,
             shortfall=jnp.where(waiting, ritz.error / jnp.where(kept, target, margin * level), 1),
             settled=~waiting.any(),
-            unsure=jnp.any(cluster & (s > last * (1 + limits.value) + floor)) | dominant.any(),
-            noise_limit=bearable(last, last),
+            unsure=open_ended.any() | dominant.any(),
+            distinct=~cluster.any() & ~relies_on_locked,
+            noise_limit=self.bearable(last, last, top),
         )
+
+    def bearable(self, s: Array, last: Array, top: Array) -> Array:
+        """Return the rounding in `X^H X` that `s` can bear, if the k values span `top` to `last`.
+
+        Rounding moves a value by as much as it adds to the residual, not by the square of that.
+        """
+        limits, floor = tolerances(s.dtype), self._floor(top)
+        share = min(limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1)
+        return (self.tol * share * last + floor) * jnp.maximum(s, floor)
 
     def residuals(self, ritz: Ritz) -> Array:
         """Return the residuals of the first k pairs, which descend, as singular triplets."""

@@ -64,15 +64,17 @@ def in_rounds(
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
             degree, reserve = progress.degree, _RESERVE if max_steps is None else 0
-            outcome = lanczos(apply, ritz, start, goal, basis, left, degree, round_seed, reserve)
+            entry_noise = None if gram is None else gram.noise
+            outcome = lanczos(
+                apply, ritz, start, goal, basis, left, degree, round_seed, reserve, entry_noise
+            )
             ritz, settled, steps, degree = outcome
             progress = progress._replace(degree=degree)
         else:
             assert gram is not None
             ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
-        # Filters measure their residuals, and entries are deflated before they are multiplied.
-        if plan.width is None and not (plan.explicit and op.has_entries):
-            ritz = ritz.with_product_noise(goal.offset)
+            if not op.has_entries:  # entries are deflated before they are multiplied
+                ritz = ritz.with_product_noise(goal.offset)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
 
@@ -83,7 +85,7 @@ def in_rounds(
     if guess is not None and plan.warm is not None:
         allowed = budget * ((budget < _COLD_STEPS) & jnp.any(guess != 0))
         warm = lanczos(op.gram, ritz, guess, goal, plan.warm, allowed, one, fold(seed, -1))
-        ritz = warm.ritz.with_product_noise(goal.offset)
+        ritz = warm.ritz
         progress = progress._replace(steps=warm.steps)
         progress = _lock(progress, ritz, goal, jnp.bool_(False), None, budget)
 

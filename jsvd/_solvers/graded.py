@@ -1,0 +1,58 @@
+"""Ritz pairs of a steep spectrum, as accurate as if nothing had been squared.
+
+An eigensolver rounds by eps `s_1^2`, which swamps the small values. But the entries of Lanczos's
+`T` are better than that. The basis takes up the large directions first, so row i of `T` is off by
+only eps `s_1 sqrt(T_ii)`. A Cholesky factor `T = R^H R` keeps that accuracy, and an SVD of `R`
+rounds by eps `s_1`, as one of `X` would.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsvd._batching import over_lanes
+from jsvd._factorise import cholesky, right_svd
+from jsvd._linalg import abs2, take
+from jsvd._solvers.direct import measured_residuals
+from jsvd._solvers.ritz import Goal, Ritz, above, eigensolver_noise, in_place
+from jsvd._sums import dot, inner
+from jsvd._tolerances import tolerances
+
+#: Row i of `T` is off by this many eps times `s_1 sqrt(T_ii)`.
+_ROW_NOISE = 4
+
+
+def regraded(
+    T: Array, filled: Array, ritz: Ritz, goal: Goal, values: Array, S: Array, allowed: Array
+) -> tuple[Array, Array, Array]:
+    """Improve the `values` and `S` from `rayleigh_ritz`, if `allowed` and if `goal` needs it.
+
+    The third result is the noise of the improved pairs, or else infinite.
+    """
+    count, index, k = len(values), np.arange(len(T)), goal.k
+    top, last = take(values, ritz.locked), jnp.sqrt(values[k - 1])
+    s1 = jnp.sqrt(jnp.where(ritz.locked > 0, ritz.values[0], top))
+    shift = eigensolver_noise(top)
+    steep = allowed & (shift > goal.bearable(last, last, s1))
+    unchanged = values, S, jnp.full_like(values, jnp.inf)
+
+    def by_svd() -> tuple[Array, ...]:
+        # The shift moves no vector, and makes `T` definite unless it is mostly rounding.
+        shifts = jnp.where(ritz.locked > index, above(top, len(T)), shift)
+        A = (
+            jnp.where((ritz.locked <= index) & (filled > index[:, None]), T, 0)
+            + np.eye(len(T), dtype=bool) * shifts
+        )
+        R = cholesky(A) * (filled > index)
+        roots, V = right_svd(R, len(T))
+        rows, Z = in_place(V.T[:count], ritz.locked), dot(R, V)
+        by_svd = roots[:count] * measured_residuals(inner(Z, Z[:, :count]), roots, jnp.sqrt(shift))
+        # A pair bears the rounding of the rows that it lies in, however small its own value.
+        by_rows = jnp.sqrt(dot(abs2(rows), jnp.abs(jnp.diagonal(T))))
+        by_rows *= _ROW_NOISE * tolerances(T.dtype).eps * jnp.maximum(s1, goal.offset)
+        improved = jnp.maximum(roots[:count] ** 2 - shift, 0), rows, jnp.maximum(by_svd, by_rows)
+        usable = steep & jnp.isfinite(R[0, 0])
+        return tuple(jnp.where(usable, *pair) for pair in zip(improved, unchanged, strict=True))
+
+    result: tuple[Array, Array, Array] = lax.cond(over_lanes(steep), by_svd, lambda: unchanged)
+    return result
