@@ -97,7 +97,7 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
 
 
 def cholesky(A: Array) -> Array:
-    """Return the upper triangular `R` with `R^H R = A`, from the lower triangle of a definite `A`."""
+    """Return the triangular `R` with `R^H R = A`, from the lower half of `A`; NaN if indefinite."""
     return _batched(lambda A: adjoint(lax.linalg.cholesky(A, symmetrize_input=False)), None, A)
 
 

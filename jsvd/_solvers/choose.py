@@ -197,6 +197,8 @@ def lanczos_basis(n: int, k: int, block: int, product: float) -> Basis | None:
     if turns < _FEWEST_TURNS:
         return None
     least = math.ceil(1.5 * k / block) + 2
+    # A full basis is checked in any case, so the first checks fall whole strides before that.
+    least += max(0, keep // block + turns - least) % stride
     basis = Basis(block, keep, keep + turns * block, stride, least)
     # A polynomial saves the rest of a turn, but no products until restarts begin to hurt.
     return basis._replace(patience=18) if product < 0.7 * turn else basis
