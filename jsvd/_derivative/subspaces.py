@@ -80,6 +80,9 @@ def _subspaces_jvp(
     dV = jnp.zeros_like(V)
     if settings.k < len(V):
         dV = solve_outside(op, M, V, right, solution, tie, settings.max_steps)
+        # This is for reverse mode. A cotangent's part along `V` can be s_1 / s_k times the rest,
+        # and would then satisfy the solve's relative tolerance all by itself.
+        dV = transposable(functools.partial(project_out, V))(dV)
     dZ = E + transposable(op.matmat)(dV)
     dU = dot(dZ - dot(U, dM), _inverse(M, tie))
     if not sharp:
