@@ -31,27 +31,30 @@ def regraded(
     """
     count, index, k = len(values), np.arange(len(T)), goal.k
     top, last = take(values, ritz.locked), jnp.sqrt(values[k - 1])
-    s1 = jnp.sqrt(jnp.where(ritz.locked > 0, ritz.values[0], top))
-    shift = eigensolver_noise(top)
+    s1, shift = jnp.sqrt(jnp.where(ritz.locked > 0, ritz.values[0], top)), eigensolver_noise(top)
     steep = allowed & (shift > goal.bearable(last, last, s1))
     unchanged = values, S, jnp.full_like(values, jnp.inf)
 
     def by_svd() -> tuple[Array, ...]:
         # The shift moves no vector, and makes `T` definite unless it is mostly rounding.
         shifts = jnp.where(ritz.locked > index, above(top, len(T)), shift)
-        A = (
-            jnp.where((ritz.locked <= index) & (filled > index[:, None]), T, 0)
-            + np.eye(len(T), dtype=bool) * shifts
-        )
-        R = cholesky(A) * (filled > index)
+        A = jnp.where((ritz.locked <= index) & (filled > index[:, None]), T, 0)
+        R = cholesky(A + np.eye(len(T), dtype=bool) * shifts) * (filled > index)
         roots, V = right_svd(R, len(T))
-        rows, Z = in_place(V.T[:count], ritz.locked), dot(R, V)
-        by_svd = roots[:count] * measured_residuals(inner(Z, Z[:, :count]), roots, jnp.sqrt(shift))
+        squares = jnp.maximum(roots[:count] ** 2 - shift, 0)
+        rows = in_place(V.T[:count], ritz.locked)
+
+        Z, rounding = dot(R, V), tolerances(T.dtype).eps * jnp.maximum(s1, goal.offset)
+        residuals = measured_residuals(inner(Z, Z[:, :count]), roots, jnp.sqrt(shift))
         # A pair bears the rounding of the rows that it lies in, however small its own value.
-        by_rows = jnp.sqrt(dot(abs2(rows), jnp.abs(jnp.diagonal(T))))
-        by_rows *= _ROW_NOISE * tolerances(T.dtype).eps * jnp.maximum(s1, goal.offset)
-        improved = jnp.maximum(roots[:count] ** 2 - shift, 0), rows, jnp.maximum(by_svd, by_rows)
+        size = jnp.sqrt(dot(abs2(rows), jnp.abs(jnp.diagonal(T))))
+        noise = jnp.maximum(roots[:count] * residuals, _ROW_NOISE * rounding * size)
+
         usable = steep & jnp.isfinite(R[0, 0])
+        if goal.sharp:
+            # A derivative divides that rounding by the gap. Further rounds would leave less.
+            usable &= goal.tol * (jnp.sqrt(squares[k - 1]) - jnp.sqrt(squares[k])) > rounding
+        improved = squares, rows, noise
         return tuple(jnp.where(usable, *pair) for pair in zip(improved, unchanged, strict=True))
 
     result: tuple[Array, Array, Array] = lax.cond(over_lanes(steep), by_svd, lambda: unchanged)

@@ -105,8 +105,8 @@ def rayleigh_ritz(
 ) -> tuple[Array, Array]:
     """Diagonalise the active part of `T = Q^H X^H X Q`.
 
-    Locked vectors stay in place. Given `filled`, later columns are empty and go last, and `T` need hold only
-    its lower triangle. The result is the first `count` values, and their vectors as rows.
+    Locked vectors stay in place. Given `filled`, later columns are empty and go last, and only the
+    lower triangle counts. The result is the first `count` values, and their vectors as rows.
     """
     index = np.arange(len(T))
     is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
@@ -121,10 +121,8 @@ def rayleigh_ritz(
 
 def in_place(rows: Array, locked: Array) -> Array:
     """Make the eigenvectors in `rows` exact, where they concern the first `locked` coordinates."""
-    is_locked = locked > np.arange(rows.shape[1])
-    return jnp.where(
-        is_locked | is_locked[: len(rows), None], np.eye(*rows.shape, dtype=bool), rows
-    )
+    is_locked, identity = locked > np.arange(rows.shape[1]), np.eye(*rows.shape, dtype=bool)
+    return jnp.where(is_locked | is_locked[: len(rows), None], identity, rows)
 
 
 class Verdict(NamedTuple):
@@ -200,8 +198,10 @@ class Goal:
             dominant.any(), dominant & resolved & ~small, (active & kept & ~small) | unguarded
         )
         # More values may follow one that fills a block, or the last place that the round has.
-        open_ended = (cluster | (active & (index == len(s) - 1))) & (
-            s > last * (1 + limits.value) + floor
+        # They matter if they would move the k-th by more than `tol` allows.
+        allowed = limits.value * jnp.maximum(1, self.tol / limits.residual)
+        open_ended = (cluster | (active & (index == index[-1]))) & (
+            s > last * (1 + allowed) + floor
         )
         return Verdict(
             rank=rank,
