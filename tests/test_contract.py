@@ -124,6 +124,13 @@ class TestCrowdedValues:
             X = planted(np.r_[tight, 0.95 * rng.random(27)], SHAPE[::-1], dtype=np.complex128)
             check_svd(X, jsvd.svd(X, K))
 
+    def test_a_cluster_that_outnumbers_the_free_places(self, method, x64):
+        # The second cluster converges first, and its locked values leave the first too little room.
+        levels = np.repeat([1, 0.99, 0.89, 0.5], [58, 28, 50, 104])
+        spread = np.where(levels == 1, 1e-5, 1e-3) * np.random.default_rng(0).random(240)
+        X = planted(levels - spread, (300, 240), dtype=float)
+        check_svd(X, jsvd.svd(X, 60))
+
     def test_the_polynomial_gives_way(self, method):
         crowded = np.cos(np.linspace(0, 1, 90, dtype=np.float32) ** 3)
         believed = Ritz.unknown(13, 90, np.float32).with_active(crowded[:13], np.zeros(13, "f"))
@@ -135,6 +142,30 @@ class TestCrowdedValues:
         outcome = run(np.r_[np.float32(5), crowded[1:]], 0)  # a value far above its range
         assert (outcome.settled, outcome.degree) == (False, 1)
         assert np.isfinite(outcome.ritz.vectors).all()
+
+
+@using("lanczos")
+class TestSteepSpectra:
+    @pytest.mark.parametrize("kind", KINDS)
+    def test_take_one_round(self, method, kind):
+        index = np.arange(1.0, 91)
+        for values in 0.35**index, index**-3, np.r_[300, 0.7 ** index[:-1]]:
+            X = planted(values)
+            check_svd(X.T if kind == "wide" else X, result := KINDS[kind](X))
+            assert result.info.steps <= 3
+
+    def test_with_rounding_errors_that_add_up(self, method):
+        # Repeated columns round alike, which a basis that begins with a random block cannot bear.
+        for seed, last in enumerate(np.geomspace(3e-3, 1e-2, 100)):
+            values = np.r_[np.geomspace(1, last, K), last / 4]
+            X = planted(values, (SHAPE[0], 6), seed).repeat(15, 1)
+            check_svd(X, jsvd.svd(X, K))
+
+    def test_above_a_flat_tail(self, method):
+        # The SVD of the small factor can leave several times its usual error among close values.
+        for seed, level in enumerate(np.geomspace(1e-3, 5e-3, 40)):
+            values = np.r_[np.linspace(1, 0.3, 1 + seed % 25), level * np.linspace(1, 0.98, 200)]
+            check_svd(X := planted(values[:200], (300, 200), seed), jsvd.svd(X, 40))
 
 
 @pytest.mark.parametrize("shape", [(1, 7), (7, 1), (7, 4), (130, 70)])

@@ -91,6 +91,13 @@ class TestSinglePrecision:
             for key in map(jax.random.key, range(2)):
                 assert relative_error(low_rank_gradient(X, self.C, K, key), expected) < 1e-3
 
+    def test_kept_values_far_below_the_largest(self, method):
+        for seed, tail in enumerate(np.geomspace(5e-5, 2e-3, 12)):
+            values = np.r_[1, np.full(K - 1, tail + 1.05e-4), tail * np.linspace(1, 0.9, 85)]
+            X = planted(values, seed=seed)
+            gradient = low_rank_gradient(X, self.C, K, jax.random.key(0))
+            assert relative_error(gradient, dense_gradient(X, self.C, K)) < 1e-3
+
     def test_tied_and_nearly_tied_kept_values(self, method):
         for gap in 0, 1e-7, 1e-5, 1e-4:
             X = planted(np.r_[1, 1 - gap, 0.6, 0.6, 0.6 - gap, np.linspace(0.5, 0, 85)])
