@@ -11,7 +11,7 @@ from jsvd._operators.operator import Operator
 from jsvd._solvers.solution import Solution
 from jsvd._sums import adjoint, dot, inner
 from jsvd._tangents import transposable
-from jsvd._tolerances import DEFAULT_MAX_STEPS, tolerances
+from jsvd._tolerances import DEFAULT_MAX_STEPS, is_double, tolerances
 
 _Map = Callable[[Array], Array]
 
@@ -59,13 +59,18 @@ def _solver(system: _Map, solution: Solution, tie: Array, max_steps: Array | Non
     def precondition(R: Array) -> Array:
         return R * plain + dot(W, correction * inner(W, R))
 
-    def iterate(B: Array) -> Array:
-        return _conjugate_gradients(
-            lambda Y: system(Y) + Y * excess, precondition, B, s * tie, max_steps
-        )
+    def exact(Y: Array) -> Array:
+        return system(Y) + Y * excess
 
-    # With the whole spectrum in hand, the solve is a division.
-    return precondition if len(solution.s) == len(W) else iterate
+    def corrected(B: Array) -> Array:
+        Y = precondition(B)
+        return Y + precondition(B - exact(Y))
+
+    if len(solution.s) < len(W):
+        return lambda B: _conjugate_gradients(exact, precondition, B, s * tie, max_steps)
+    # With the whole spectrum in hand, the solve is a division. In single precision the spare pairs
+    # are off by up to a thousandth of the gap, which one correction removes.
+    return precondition if is_double(W.dtype) else corrected
 
 
 class _Iterate(NamedTuple):
