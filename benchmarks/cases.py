@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import kneighbors_graph
 
 
@@ -36,9 +37,31 @@ def reference_values(X: Any, k: int) -> np.ndarray:
 
 def power_law(shape: tuple[int, ...], power: float) -> np.ndarray:
     """Return a matrix, or a batch, with the singular values `i^-power`."""
+    return _planted(shape, np.arange(1, min(shape[-2:]) + 1, dtype="f") ** -power)
+
+
+def geometric(shape: tuple[int, ...], ratio: float) -> np.ndarray:
+    """Return a matrix, or a batch, with the singular values `ratio^i`, down to rounding."""
+    values = ratio ** np.arange(min(shape[-2:]))
+    return _planted(shape, values[values > 1e-9].astype("f"))
+
+
+def _planted(shape: tuple[int, ...], values: np.ndarray) -> np.ndarray:
     rng, (*batch, m, n) = np.random.default_rng(0), shape
-    U, V = (np.linalg.qr(rng.standard_normal((*batch, size, min(m, n)), "f"))[0] for size in (m, n))
-    return U * np.arange(1, min(m, n) + 1, dtype="f") ** -power @ V.mT
+    U, V = (np.linalg.qr(rng.standard_normal((*batch, p, len(values)), "f"))[0] for p in (m, n))
+    return U * values @ V.mT
+
+
+def kernel(n: int, dimension: int, width: float) -> np.ndarray:
+    """Return the Gaussian kernel matrix of random points in the unit cube."""
+    points = np.random.default_rng(0).random((n, dimension), "f")
+    return rbf_kernel(points, gamma=width**-2)
+
+
+def signal(shape: tuple[int, int], rank: int, noise: float) -> np.ndarray:
+    """Return a product of Gaussian factors of this rank, plus Gaussian noise."""
+    factors = gaussian((sum(shape), rank))
+    return factors[: shape[0]] @ factors[shape[0] :].T + noise * gaussian(shape)
 
 
 def gaussian(shape: tuple[int, ...]) -> np.ndarray:
@@ -83,7 +106,8 @@ def neighbours(n: int, dimension: int, count: int) -> scipy.sparse.csr_array:
 
 
 def generated(make: Callable[..., Any], k: int, *args: Any) -> Case:
-    name = f"i^-{args[1]}" if make is power_law else make.__name__
+    formulas: dict[object, str] = {power_law: "i^-{}", geometric: "{}^i"}
+    name = formulas.get(make, make.__name__).format(args[-1])
     return Case(name, functools.partial(make, *args), k)
 
 

@@ -20,10 +20,13 @@ from benchmarks.cases import (
     Case,
     gaussian,
     generated,
+    geometric,
+    kernel,
     neighbours,
     power_law,
     ratings,
     reference_values,
+    signal,
     words,
 )
 from benchmarks.contenders import Ladder
@@ -43,6 +46,9 @@ FAMILIES = {
         generated(gaussian, 16, (600, 40_000)),
         generated(power_law, 10, (1500, 30_000), 0.6),
         generated(power_law, 3, (100_000, 27), 0.7),
+        generated(geometric, 20, (4000, 2000), 0.8),
+        generated(kernel, 30, 3000, 2, 0.4),
+        generated(signal, 10, (5000, 2000), 10, 0.1),
     ],
     "sparse": [
         generated(words, 10, 100_000, 30_000, 20),
@@ -72,6 +78,7 @@ FAMILIES = {
         generated(power_law, 5, (2500, 40, 50), 1.2),
         generated(power_law, 4, (1600, 12, 133), 0.8),
         generated(power_law, 12, (3000, 28, 28), 2),
+        generated(geometric, 8, (100, 200, 200), 0.5),
     ],
     "gradient": [
         generated(power_law, 8, (256, 512), 1),
@@ -88,6 +95,8 @@ HELD_OUT = {
         generated(gaussian, 20, (800, 1000)),
         generated(power_law, 3, (60_000, 1000), 0.8),
         generated(gaussian, 20, (9000, 100)),
+        generated(geometric, 32, (2500, 6000), 0.87),
+        generated(kernel, 16, 4000, 3, 0.7),
     ],
     "sparse": [
         generated(words, 24, 80_000, 20_000, 10),

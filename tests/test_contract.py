@@ -163,9 +163,20 @@ class TestSteepSpectra:
 
     def test_above_a_flat_tail(self, method):
         # The SVD of the small factor can leave several times its usual error among close values.
-        for seed, level in enumerate(np.geomspace(1e-3, 5e-3, 40)):
-            values = np.r_[np.linspace(1, 0.3, 1 + seed % 25), level * np.linspace(1, 0.98, 200)]
+        for seed, level in enumerate(np.geomspace(1.3e-3, 4e-3, 60)):
+            values = np.r_[np.linspace(1, 0.3, 1 + seed % 25), level * np.linspace(1, 0.99, 200)]
             check_svd(X := planted(values[:200], (300, 200), seed), jsvd.svd(X, 40))
+
+
+@using("filtered")
+def test_filters_on_steep_spectra(method):
+    X = planted(0.35 ** np.arange(90))
+    check_svd(X, result := jsvd.svd(X, K))
+    assert result.info.steps <= 5
+    # A filter damps these values, and leaves null vectors that seem to have converged.
+    for seed, small in enumerate(np.geomspace(1e-4, 4e-4, 30)):
+        X = planted([1, small], seed=seed)
+        check_svd(X, jsvd.svd(X, K))
 
 
 @pytest.mark.parametrize("shape", [(1, 7), (7, 1), (7, 4), (130, 70)])

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import USUAL_LOSS, abs2, largest, orthonormalise, project_out
+from jsvd._linalg import USUAL_LOSS, abs2, largest, orthonormalise, project_out, take
 from jsvd._random import fold, noise
-from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
-from jsvd._sums import dot, inner
+from jsvd._solvers.direct import measured_residuals
+from jsvd._solvers.graded import graded_noise
+from jsvd._solvers.ritz import Goal, Ritz, eigensolver_noise, rayleigh_ritz
+from jsvd._sums import adjoint, dot, inner
 from jsvd._tolerances import tolerances
 
 #: The least relative gap between squared values. A narrower cluster could hide a larger value.
@@ -43,9 +45,11 @@ class _Search(NamedTuple):
 
 
 def filtered(
-    apply: _Map, ritz: Ritz, goal: Goal, hopeful: Array, seed: Array
+    apply: _Map, ritz: Ritz, goal: Goal, hopeful: Array, seed: Array, entry_noise: Array | None
 ) -> tuple[Ritz, Array, Array]:
     """Find the leading eigenpairs of `apply` outside the locked vectors of `ritz`, if `hopeful`.
+
+    If `apply` multiplies by a stored Gram matrix, `entry_noise` is the rounding of that.
 
     Returns:
         The pairs, whether they have settled, and the number of products taken.
@@ -76,8 +80,9 @@ def filtered(
         S = rows.T
         error = jnp.sqrt(abs2(dot(W - dot(Q, T), S)).sum(0))
         # No filter removes the rounding of the product itself.
-        rounding = 2 * limits.eps * jnp.sqrt(values * jnp.max(values * active))
-        pairs = ritz.with_active(values, jnp.where(error < rounding, 0, error - rounding))
+        rounding = 2 * limits.eps * jnp.sqrt(values * take(values, ritz.locked))
+        noise = _noise(T, values, rows, ritz, goal, entry_noise)
+        pairs = ritz.with_active(values, jnp.where(error < rounding, 0, error - rounding), noise)
         verdict = goal.judge(pairs)
 
         last, lowest = pairs.values[goal.k - 1], pairs.values[-1]
@@ -95,6 +100,20 @@ def filtered(
     block, pairs, settled, hopeful = lax.while_loop(_goes_on, extend, start)
     vectors = jnp.where(active, block.Q, locked).T
     return pairs._replace(vectors=vectors), settled & hopeful, block.products
+
+
+def _noise(
+    T: Array, values: Array, rows: Array, ritz: Ritz, goal: Goal, entry_noise: Array | None
+) -> Array:
+    """Measure the noise of eigenpairs. On a nearly diagonal `T` it is often far below its bound."""
+    top, s = take(values, ritz.locked), jnp.sqrt(values)
+    s1, usual = ritz.largest(top), eigensolver_noise(top)
+    G = dot(rows.conj(), dot((T + adjoint(T)) / 2, rows.T))
+    noise = graded_noise(T, rows, values, s * measured_residuals(G, s, jnp.sqrt(usual)), goal, s1)
+    if entry_noise is not None:
+        noise = jnp.maximum(noise, entry_noise)
+    # The filters' edge stays above eps times `top`, so a value below that may have been lost.
+    return jnp.where(values > usual, jnp.minimum(noise, usual), usual)
 
 
 def _goes_on(search: _Search) -> Array:

@@ -1,9 +1,9 @@
 """Ritz pairs of a steep spectrum, as accurate as if nothing had been squared.
 
-An eigensolver rounds by eps `s_1^2`, which swamps the small values. But the entries of Lanczos's
-`T` are better than that. The basis takes up the large directions first, so row i of `T` is off by
-only eps `s_1 sqrt(T_ii)`. A Cholesky factor `T = R^H R` keeps that accuracy, and an SVD of `R`
-rounds by eps `s_1`, as one of `X` would.
+An eigensolver rounds by eps `s_1^2`, which swamps the small values. But the entries of
+`T = Q^H X^H X Q` are better than that. The basis takes up the large directions first, so row i of
+`T` is off by only eps `s_1 sqrt(T_ii)`. A Cholesky factor `T = R^H R` keeps that accuracy, and an
+SVD of `R` rounds by eps `s_1`, as one of `X` would.
 """
 
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def regraded(
     """
     count, index, k = len(values), np.arange(len(T)), goal.k
     top, last = take(values, ritz.locked), jnp.sqrt(values[k - 1])
-    s1, shift = jnp.sqrt(jnp.where(ritz.locked > 0, ritz.values[0], top)), eigensolver_noise(top)
+    s1, shift = ritz.largest(top), eigensolver_noise(top)
     steep = allowed & (shift > goal.bearable(last, last, s1))
     unchanged = values, S, jnp.full_like(values, jnp.inf)
 
@@ -44,18 +44,26 @@ def regraded(
         squares = jnp.maximum(roots[:count] ** 2 - shift, 0)
         rows = in_place(V.T[:count], ritz.locked)
 
-        Z, rounding = dot(R, V), tolerances(T.dtype).eps * jnp.maximum(s1, goal.offset)
-        residuals = measured_residuals(inner(Z, Z[:, :count]), roots, jnp.sqrt(shift))
-        # A pair bears the rounding of the rows that it lies in, however small its own value.
-        size = jnp.sqrt(dot(abs2(rows), jnp.abs(jnp.diagonal(T))))
-        noise = jnp.maximum(roots[:count] * residuals, _ROW_NOISE * rounding * size)
-
-        usable = steep & jnp.isfinite(R[0, 0])
-        if goal.sharp:
-            # A derivative divides that rounding by the gap. Further rounds would leave less.
-            usable &= goal.tol * (jnp.sqrt(squares[k - 1]) - jnp.sqrt(squares[k])) > rounding
-        improved = squares, rows, noise
+        Z, floor = dot(R, V), jnp.sqrt(shift)
+        residuals = measured_residuals(inner(Z, Z[:, :count]), roots, floor)
+        noise = graded_noise(T, rows, squares, roots[:count] * residuals, goal, s1)
+        usable, improved = steep & jnp.isfinite(R[0, 0]), (squares, rows, noise)
         return tuple(jnp.where(usable, *pair) for pair in zip(improved, unchanged, strict=True))
 
     result: tuple[Array, Array, Array] = lax.cond(over_lanes(steep), by_svd, lambda: unchanged)
     return result
+
+
+def graded_noise(
+    T: Array, rows: Array, values: Array, measured: Array, goal: Goal, s1: Array
+) -> Array:
+    """Bound the noise of eigenpairs of `T`, to which the eigensolver has added `measured`."""
+    rounding = tolerances(T.dtype).eps * jnp.maximum(s1, goal.offset)
+    # A pair bears the rounding of the rows that it lies in, however small its own value.
+    size = jnp.sqrt(dot(abs2(rows), jnp.abs(jnp.diagonal(T))))
+    noise = jnp.maximum(measured, _ROW_NOISE * rounding * size)
+    if not goal.sharp:
+        return noise
+    # A derivative divides the rounding by the gap. Further rounds would leave less of it.
+    gap = jnp.sqrt(values[goal.k - 1]) - jnp.sqrt(values[goal.k])
+    return jnp.where(goal.tol * gap > rounding, noise, jnp.inf)

@@ -62,6 +62,10 @@ class Ritz(NamedTuple):
         """The vectors, with zeros in place of the active ones."""
         return jnp.where(self.active[:, None], 0, self.vectors)
 
+    def largest(self, top: Array) -> Array:
+        """Return the largest singular value, if `top` is the square of the largest active one."""
+        return jnp.sqrt(jnp.maximum(top, jnp.where(self.locked > 0, self.values[0], 0)))
+
     def reordered(self, order: Array) -> "Ritz":
         """Permute the pairs."""
         return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
@@ -190,7 +194,7 @@ class Goal:
         # values are found first, alone. The bound on the k-th value errs high while it converges.
         highest = jnp.sqrt(last**2 + last_error)
         limit = self.bearable(jnp.maximum(s, highest), highest, top)
-        swamped = jnp.any(active & (kept | guard) & (ritz.noise > limit))
+        swamped = jnp.any(active & (ritz.noise > limit) & (s**2 + ritz.noise >= last**2))
         large = eigensolver_noise(ritz.values) > self.bearable(highest, highest, top)
         dominant = active & large & swamped
 

@@ -56,15 +56,15 @@ def in_rounds(
         if gram is not None:
             gram = gram.refreshed(op, ritz, k, progress.noise_limit)
         apply = op.gram if gram is None else lambda V: dot(gram.matrix, V)
+        entry_noise = None if gram is None else gram.noise
         # Under `vmap` a lane that is done still comes here, and must not hold up the others.
         left = jnp.where(progress.done, 0, budget - progress.steps)
         if plan.width is not None:
-            ritz, settled, steps = filtered(apply, ritz, goal, left > 0, round_seed)
+            ritz, settled, steps = filtered(apply, ritz, goal, left > 0, round_seed, entry_noise)
             steps = jnp.where(settled, steps, left)
         elif basis is not None:
             start = noise(fold(round_seed, -1), (n, basis.block), op.dtype)
             degree, reserve = progress.degree, _RESERVE if max_steps is None else 0
-            entry_noise = None if gram is None else gram.noise
             outcome = lanczos(
                 apply, ritz, start, goal, basis, left, degree, round_seed, reserve, entry_noise
             )
