@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from benchmarks import measure
-from benchmarks.cases import Case, gaussian, generated, power_law, reference_values, words
+from benchmarks.cases import Case, gaussian, generated, kernel, power_law, reference_values, words
 from benchmarks.contenders import at_defaults
 from benchmarks.measure import Call, ms
 
 GENERATED = [
     generated(power_law, 20, (10_000, 1000), 0.5),
     generated(gaussian, 10, (3000, 1500)),
+    generated(kernel, 30, 3000, 2, 0.4),
     generated(words, 50, 30_000, 10_000, 30),
 ]
 
