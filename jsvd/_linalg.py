@@ -14,6 +14,7 @@ from jsvd._sums import adjoint, dot, inner, narrow_dot, transposed_dot
 from jsvd._tolerances import tolerances
 
 _MOST_PASSES = 12
+#: The loss of orthogonality, in eps, that does not call for another pass.
 USUAL_LOSS = 8
 
 

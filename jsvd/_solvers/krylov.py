@@ -52,10 +52,8 @@ class Krylov(NamedTuple):
 
     def coupling(self, S: Array) -> Array:
         """Return the residuals of the Ritz vectors `S Q`, as coefficients of the next block."""
-        T, width = self.T, self.block.shape[1]
-        return dot(
-            lax.dynamic_slice_in_dim(T, self.filled, width, allow_negative_indices=False), S.T
-        )
+        T, filled, b = self.T, self.filled, self.block.shape[1]
+        return dot(lax.dynamic_slice_in_dim(T, filled, b, allow_negative_indices=False), S.T)
 
     def remainder(self) -> Array:
         """Return the largest entry that couples the last block to the next, squared."""

@@ -127,7 +127,8 @@ def lanczos(
         """Return the Ritz pairs, with their vectors in the basis and their values in `T`."""
         # The minimum changes nothing, but keeps XLA from compiling each mask apart from the loop.
         ritz, T = ritz._replace(locked=jnp.minimum(before.held, krylov.filled)), krylov.T[:size]
-        (values, S), most = rayleigh_ritz(T, keep, ritz.locked, krylov.filled), jnp.inf
+        values, S = rayleigh_ritz(T, keep, ritz.locked, krylov.filled)
+        most: Array | float = jnp.inf  # a bound on the noise
         if not basis.warm:
             values, S, most = regraded(T, krylov.filled, ritz, goal, values, S, graded)
         error = jnp.sqrt(abs2(krylov.coupling(S)).sum(0))

@@ -125,8 +125,9 @@ def rayleigh_ritz(
 
 def in_place(rows: Array, locked: Array) -> Array:
     """Make the eigenvectors in `rows` exact, where they concern the first `locked` coordinates."""
-    is_locked, identity = locked > np.arange(rows.shape[1]), np.eye(*rows.shape, dtype=bool)
-    return jnp.where(is_locked | is_locked[: len(rows), None], identity, rows)
+    count, size = rows.shape
+    is_locked = locked > np.arange(size)
+    return jnp.where(is_locked | is_locked[:count, None], np.eye(count, size, dtype=bool), rows)
 
 
 class Verdict(NamedTuple):
