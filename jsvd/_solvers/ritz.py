@@ -205,9 +205,8 @@ class Goal:
         # More values may follow one that fills a block, or the last place that the round has.
         # They matter if they would move the k-th by more than `tol` allows.
         allowed = limits.value * jnp.maximum(1, self.tol / limits.residual)
-        open_ended = (cluster | (active & (index == index[-1]))) & (
-            s > last * (1 + allowed) + floor
-        )
+        open_ended = cluster | (active & (index == index[-1]))
+        open_ended &= s > last * (1 + allowed) + floor
         return Verdict(
             rank=rank,
             converged=kept & small & resolved,
