@@ -1,5 +1,6 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -20,6 +21,8 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which share the cores
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+# JAX's caches hold millions of objects, and a full collection takes seconds.
+gc.set_threshold(50_000, 20, 1000)
 
 collect_ignore = [] if importlib.util.find_spec("flax") else ["jsvd/nnx.py", "jsvd/linen.py"]
 

@@ -60,12 +60,12 @@ def kernel(n: int, dimension: int, width: float) -> np.ndarray:
 
 def signal(shape: tuple[int, int], rank: int, noise: float) -> np.ndarray:
     """Return a product of Gaussian factors of this rank, plus Gaussian noise."""
-    factors = gaussian((sum(shape), rank))
+    factors = gaussian((sum(shape), rank), seed=1)
     return factors[: shape[0]] @ factors[shape[0] :].T + noise * gaussian(shape)
 
 
-def gaussian(shape: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(shape, "f")
+def gaussian(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, "f")
 
 
 def words(m: int, n: int, per_row: int) -> scipy.sparse.csr_array:

@@ -98,15 +98,14 @@ def leading_eigenpairs(A: Array, count: int) -> tuple[Array, Array]:
 
 def cholesky(A: Array) -> Array:
     """Return the triangular `R` with `R^H R = A`, from the lower half of `A`; NaN if indefinite."""
-    return _batched(lambda A: adjoint(lax.linalg.cholesky(A, symmetrize_input=False)), None, A)
+    return _batched(lambda A: adjoint(_lower_factor(A)), None, A)
 
 
 def inverse_cholesky(G: Array) -> Array:
     """Return the upper triangular `C` with `C^H G C = I`, not finite unless `G` is definite."""
 
     def one(G: Array) -> Array:
-        L = lax.linalg.cholesky(G, symmetrize_input=False)
-        identity = np.eye(len(G), dtype=G.dtype)
+        L, identity = _lower_factor(G), np.eye(len(G), dtype=G.dtype)
         return adjoint(lax.linalg.triangular_solve(L, identity, left_side=True, lower=True))
 
     return _batched(one, _lanes_last(eliminate) if len(G) <= SMALL_CHOLESKY else None, G)
@@ -136,6 +135,10 @@ def _corrected(values: Array, V: Array, overlap: Array) -> Array:
     gaps = values[:count] - values[:, None]
     far = _FAR_APART * jnp.abs(values).max() + jnp.finfo(V.dtype).tiny
     return V[:, :count] + dot(V, overlap * (1 / jnp.where(jnp.abs(gaps) > far, gaps, jnp.inf)))
+
+
+def _lower_factor(A: Array) -> Array:
+    return lax.linalg.cholesky(A, symmetrize_input=False)
 
 
 def _eigh(A: Array) -> tuple[Array, Array]:

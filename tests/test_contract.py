@@ -133,7 +133,9 @@ class TestCrowdedValues:
 
     def test_the_polynomial_gives_way(self, method):
         crowded = np.cos(np.linspace(0, 1, 90, dtype=np.float32) ** 3)
-        believed = Ritz.unknown(13, 90, np.float32).with_active(crowded[:13], np.zeros(13, "f"))
+        believed = Ritz.unknown(13, 90, np.float32).with_active(
+            crowded[:13], *np.zeros((2, 13), "f")
+        )
         goal, basis = Goal(jnp.float32(1e-6), jnp.float32(0), K, False), Basis(8, 13, 61, 1, 4)
         inputs = believed, gaussian(90, 8), goal, basis, *np.int32([5000, 30]), np.uint32(0)
         run = jax.jit(lambda A, reserve: lanczos(lambda V: A[:, None] * V, *inputs, reserve))

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -86,6 +87,8 @@ def _short_side(op: Operator, k: int) -> Operator:
     return op.turned() if k < m <= n // 2 and op.rows.axis_name is None else op
 
 
+# A rule for `vmap` asks for the same search several times over, which `jit` traces only once.
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _search(op: Operator, settings: Settings, plan: Plan, sharp: bool) -> Solution:
     """Follow `plan`, and its fallback where it gives up."""
     if plan.direct and plan.fallback is None:

@@ -81,12 +81,12 @@ class Polynomial(NamedTuple):
 
         return lax.fori_loop(0, over_lanes(self.degree * needed), step, (known, V))[1]
 
-    def unfolded(self, values: Array, error: Array, locked: Array) -> tuple[Array, Array, Array]:
+    def unfolded(self, values: Array, error: Array, ritz: Ritz) -> tuple[Array, Array, Array]:
         """Return values, residuals and noise for `A`, from the shifted polynomial's first two."""
         height = jnp.maximum(values - 1, 1)
         root = (height + jnp.sqrt(height**2 - 1)) ** (1 / self.degree.astype(values.dtype))
         rise = (root - 1) ** 2 / root  # above the edge, times the slope
-        highest, most_rise = take(height, locked), take(rise, locked)
+        highest, most_rise = ritz.top(height), ritz.top(rise)
         smooth = error < height
         bound = error * (4 + rise + jnp.where(smooth, most_rise * (height - 1), 0))
         bound = bound / (self.slope * (height - 1) * jnp.where(smooth, height, 1))
@@ -94,7 +94,7 @@ class Polynomial(NamedTuple):
         values = jnp.where(plain, values, (4 + rise) / self.slope)
         error = jnp.where(plain, error, jnp.where(lifted, bound, jnp.inf))
         roughness = jnp.where(lifted & ~plain, highest / height, 1)
-        return values, error, eigensolver_noise(take(values, locked)) * roughness
+        return values, error, eigensolver_noise(ritz.top(values)) * roughness
 
     def smoothed(self, rows: Array, values: Array, coupling: Array, block: Array) -> Array:
         """Smooth the Ritz vectors in `rows`, whose residuals are `block @ coupling`."""

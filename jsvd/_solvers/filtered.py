@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import USUAL_LOSS, abs2, largest, orthonormalise, project_out, take
+from jsvd._linalg import USUAL_LOSS, abs2, largest, orthonormalise, project_out
 from jsvd._random import fold, noise
 from jsvd._solvers.direct import measured_residuals
 from jsvd._solvers.graded import graded_noise
@@ -80,7 +80,7 @@ def filtered(
         S = rows.T
         error = jnp.sqrt(abs2(dot(W - dot(Q, T), S)).sum(0))
         # No filter removes the rounding of the product itself.
-        rounding = 2 * limits.eps * jnp.sqrt(values * take(values, ritz.locked))
+        rounding = 2 * limits.eps * jnp.sqrt(values * ritz.top(values))
         noise = _noise(T, values, rows, ritz, goal, entry_noise)
         pairs = ritz.with_active(values, jnp.where(error < rounding, 0, error - rounding), noise)
         verdict = goal.judge(pairs)
@@ -106,12 +106,11 @@ def _noise(
     T: Array, values: Array, rows: Array, ritz: Ritz, goal: Goal, entry_noise: Array | None
 ) -> Array:
     """Measure the noise of eigenpairs. On a nearly diagonal `T` it is often far below its bound."""
-    top, s = take(values, ritz.locked), jnp.sqrt(values)
+    top, s = ritz.top(values), jnp.sqrt(values)
     s1, usual = ritz.largest(top), eigensolver_noise(top)
     G = dot(rows.conj(), dot((T + adjoint(T)) / 2, rows.T))
-    noise = graded_noise(T, rows, values, s * measured_residuals(G, s, jnp.sqrt(usual)), goal, s1)
-    if entry_noise is not None:
-        noise = jnp.maximum(noise, entry_noise)
+    measured = s * measured_residuals(G, s, jnp.sqrt(usual))
+    noise = graded_noise(T, rows, values, measured, goal, s1, entry_noise)
     # The filters' edge stays above eps times `top`, so a value below that may have been lost.
     return jnp.where(values > usual, jnp.minimum(noise, usual), usual)
 

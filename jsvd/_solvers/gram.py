@@ -9,7 +9,7 @@ from jsvd._batching import over_lanes
 from jsvd._factorise import leading_eigenpairs
 from jsvd._linalg import divide, norm, project_out
 from jsvd._operators.operator import Normal
-from jsvd._solvers.ritz import Ritz, above
+from jsvd._solvers.ritz import Ritz, above, eigensolver_noise, product_noise
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
@@ -36,15 +36,16 @@ class Gram(NamedTuple):
             size = jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max())
             noise = 4 * tolerances(G.dtype).eps * size
             if not op.has_entries:
-                noise = jnp.maximum(noise, ritz.product_noise(diagonal.sum(), op.offset()))
+                s1 = jnp.maximum(jnp.sqrt(ritz.values.max()), op.offset())
+                noise = jnp.maximum(noise, product_noise(diagonal.sum(), s1))
             return Gram(G, noise)
 
         result: Gram = lax.cond(self.noise > noise_limit, form, lambda: self)
         return result
 
 
-def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
-    """Fill `ritz` with the leading eigenpairs of `G` outside its locked vectors."""
+def diagonalise(op: Normal, G: Array, ritz: Ritz, k: int) -> Ritz:
+    """Fill `ritz` with the leading eigenpairs of the Gram matrix outside its locked vectors."""
     locked, rounding = ritz.locked_vectors[:k].T, tolerances(G.dtype).eps * norm(G)
 
     def deflate(_: Array, G: Array) -> Array:
@@ -57,7 +58,11 @@ def diagonalise(G: Array, ritz: Ritz, k: int) -> Ritz:
     bound = _spectral_bound(G, needed=over_lanes(ritz.locked > 0))
     shift = dot(locked * above(bound + rounding, k), adjoint(locked))
     values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
-    ritz = ritz.with_active(jnp.maximum(values, 0), jnp.zeros_like(values))
+    values = jnp.maximum(values, 0)
+    noise = eigensolver_noise(top := ritz.top(values))
+    if not op.has_entries:  # entries are deflated before they are multiplied
+        noise = jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), op.offset())))
+    ritz = ritz.with_active(values, jnp.zeros_like(values), jnp.full_like(values, noise))
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))
 
 

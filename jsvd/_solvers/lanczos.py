@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import abs2, outside_rows, take
+from jsvd._linalg import abs2, outside_rows
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.graded import regraded
 from jsvd._solvers.krylov import Krylov
-from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
+from jsvd._solvers.ritz import Goal, Ritz, product_noise, rayleigh_ritz
 from jsvd._sums import dot
 from jsvd._tolerances import tolerances
 
@@ -130,16 +130,14 @@ def lanczos(
         values, S = rayleigh_ritz(T, keep, ritz.locked, krylov.filled)
         most: Array | float = jnp.inf  # a bound on the noise
         if not basis.warm:
-            values, S, most = regraded(T, krylov.filled, ritz, goal, values, S, graded)
+            values, S, most = regraded(T, krylov.filled, ritz, goal, values, S, graded, entry_noise)
         error = jnp.sqrt(abs2(krylov.coupling(S)).sum(0))
-        squares, error, noise = polynomial.unfolded(values, error, ritz.locked)
+        squares, error, noise = polynomial.unfolded(values, error, ritz)
         if entry_noise is None:
-            top = take(squares, ritz.locked)
-            s1 = jnp.maximum(goal.offset, jnp.sqrt(top))
-            noise = jnp.minimum(jnp.maximum(noise, ritz.product_noise(top, s1)), most)
-        else:
-            noise = jnp.minimum(noise, jnp.maximum(most, entry_noise))
-        noise = jnp.maximum(noise, jnp.sqrt(dot(abs2(S), before.variance)))
+            top = ritz.top(squares)
+            s1 = jnp.maximum(ritz.largest(top), goal.offset)
+            noise = jnp.maximum(noise, product_noise(top, s1))
+        noise = jnp.maximum(jnp.minimum(noise, most), jnp.sqrt(dot(abs2(S), before.variance)))
         return ritz.with_active(squares, error, noise)._replace(locked=locked), S, values
 
     def extend(before: _Inheritance, search: _Search) -> _Search:

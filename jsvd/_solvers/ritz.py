@@ -62,6 +62,10 @@ class Ritz(NamedTuple):
         """The vectors, with zeros in place of the active ones."""
         return jnp.where(self.active[:, None], 0, self.vectors)
 
+    def top(self, values: Array) -> Array:
+        """Return the entry of `values` that belongs to the largest active pair."""
+        return take(values, self.locked)
+
     def largest(self, top: Array) -> Array:
         """Return the largest singular value, if `top` is the square of the largest active one."""
         return jnp.sqrt(jnp.maximum(top, jnp.where(self.locked > 0, self.values[0], 0)))
@@ -70,26 +74,18 @@ class Ritz(NamedTuple):
         """Permute the pairs."""
         return self._replace(numbers=take(self.numbers, order), vectors=take(self.vectors, order))
 
-    def with_active(self, values: Array, error: Array, noise: Array | None = None) -> "Ritz":
-        """Take the active pairs from a new eigensolve. By default the noise is that of `eigh`."""
-        active = self.active
-        if noise is None:
-            noise = jnp.full_like(values, eigensolver_noise(jnp.max(jnp.where(active, values, 0))))
+    def with_active(self, values: Array, error: Array, noise: Array) -> "Ritz":
+        """Take the active pairs from a new eigensolve."""
         numbers = jnp.stack([values, error, noise], 1)
-        return self._replace(numbers=jnp.where(active[:, None], numbers, self.numbers))
+        return self._replace(numbers=jnp.where(self.active[:, None], numbers, self.numbers))
 
-    def product_noise(self, square: Array, offset: Array) -> Array:
-        """Return the rounding of `X^H X V`, where no active value exceeds `square`.
 
-        Locking does not shrink the error of either product, since `X` stays as large as it was.
-        """
-        s1 = jnp.maximum(jnp.sqrt(self.values.max()), offset)
-        return _PRODUCT_NOISE * tolerances(s1.dtype).eps * s1 * jnp.sqrt(square)
+def product_noise(top: Array, s1: Array) -> Array:
+    """Return the rounding of `X^H X V`, where no active value exceeds `top`.
 
-    def with_product_noise(self, offset: Array) -> "Ritz":
-        """Count that rounding against the active pairs."""
-        rounding = self.product_noise(jnp.max(self.values * self.active), offset)
-        return self.with_active(self.values, self.error, jnp.maximum(self.noise, rounding))
+    Locking does not shrink the error of either product, since `X` keeps its largest value `s1`.
+    """
+    return _PRODUCT_NOISE * tolerances(s1.dtype).eps * s1 * jnp.sqrt(top)
 
 
 def eigensolver_noise(top: Array) -> Array:
@@ -112,15 +108,19 @@ def rayleigh_ritz(
     Locked vectors stay in place. Given `filled`, later columns are empty and go last, and only the
     lower triangle counts. The result is the first `count` values, and their vectors as rows.
     """
-    index = np.arange(len(T))
-    is_locked, is_empty = locked > index, (len(T) if filled is None else filled) <= index
-    identity = np.eye(len(T), dtype=bool)
-    T = jnp.where(is_locked | is_empty[:, None], 0, T)
+    T, is_locked, is_empty = active_part(T, locked, len(T) if filled is None else filled)
     bound = jnp.max((jnp.abs(T) + jnp.abs(T).T).sum(0))  # a `T` of rounding noise is indefinite
     shifts = above(bound, len(T))
-    T = T + identity * (shifts * is_locked - shifts * is_empty)
+    T = T + np.eye(len(T), dtype=bool) * (shifts * is_locked - shifts * is_empty)
     values, S = leading_eigenpairs(T, count) if filled is None else eigh_descending(T)
     return jnp.maximum(values[:count], 0), in_place(S.T[:count], locked)
+
+
+def active_part(T: Array, locked: Array, filled: Array | int) -> tuple[Array, Array, Array]:
+    """Clear the locked columns and the empty rows of `T`, and tell which those are."""
+    index = np.arange(len(T))
+    is_locked, is_empty = locked > index, jnp.less_equal(filled, index)
+    return jnp.where(is_locked | is_empty[:, None], 0, T), is_locked, is_empty
 
 
 def in_place(rows: Array, locked: Array) -> Array:

@@ -72,9 +72,8 @@ def in_rounds(
             progress = progress._replace(degree=degree)
         else:
             assert gram is not None
-            ritz, settled, steps = diagonalise(gram.matrix, ritz, k), jnp.bool_(True), jnp.int32(1)
-            if not op.has_entries:  # entries are deflated before they are multiplied
-                ritz = ritz.with_product_noise(goal.offset)
+            ritz = diagonalise(op, gram.matrix, ritz, k)
+            settled, steps = jnp.bool_(True), jnp.int32(1)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
 
