@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _Function = Callable[..., Any]
@@ -23,7 +25,7 @@ def with_rule(f: _Function, rule: _Function) -> _Function:
 
 
 def in_tiles(f: _Function, tile: int | None) -> _Function:
-    """Make `vmap(f)` a loop over at most `tile` lanes at a time, or leave it whole for None.
+    """Make `vmap(f)` a loop over `tile` lanes at a time, or leave it whole for None.
 
     A tile stays in cache, and stops when its own lanes have converged.
     """
@@ -40,17 +42,29 @@ def in_tiles(f: _Function, tile: int | None) -> _Function:
             return (wrapped if tile == 1 else f)(*jax.tree.unflatten(tree, merged))
 
         mapped = [x for x, flag in zip(leaves, flags, strict=True) if flag]
-        return lax.map(lane, mapped, batch_size=_even_tile(size, tile))
+        if tile == 1:
+            return lax.map(lane, mapped)
+        return _map_tiles(jax.vmap(lane), mapped, tile)
 
     wrapped = with_rule(f, rule)
     return wrapped
 
 
-def _even_tile(size: int, tile: int) -> int | None:
-    """Prefer a tile that leaves no remainder, which would be compiled apart."""
-    if tile == 1:
-        return None
-    return next((t for t in range(min(tile, size), tile // 3, -1) if size % t == 0), tile)
+def _map_tiles(f: _Function, stacks: list[Array], tile: int) -> Any:
+    """Apply `f` to tiles of the `stacks`. The last overlaps its neighbour, so `f` compiles once."""
+    size = len(stacks[0])
+    if size <= tile:
+        return f(stacks)
+    starts = np.arange(0, size, tile, np.int32)
+
+    def of_tile(start: Array) -> Any:
+        return f([lax.dynamic_slice_in_dim(x, start, tile) for x in stacks])
+
+    def joined(tiles: Array) -> Array:
+        lanes = lax.collapse(tiles, 0, 2)
+        return jnp.concatenate([lanes[: starts[-1]], lanes[starts[-1] - size :]])
+
+    return jax.tree.map(joined, lax.map(of_tile, starts))
 
 
 def mend_lanes(f: _Function, stack: Array, results: Any, failed: Array) -> Any:

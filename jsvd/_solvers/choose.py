@@ -116,15 +116,15 @@ def _together(
         fitting = CACHE // (m * n + 8 * (m + n) * count)
         tile = min(fitting // 2, _NEAR_CACHE // order**2)
         if across and order <= SMALL_EIGH and tile >= MANY_LANES:
-            return plan._replace(tile=tile), 1.7e-10 * order**3 + 1.3e-8 * order * count
-        return plan._replace(tile=max(1, fitting // 4)), _eigh_cost(order)
+            return plan._replace(tile=_even(lanes, tile)), 1.7e-10 * order**3 + 1.3e-8 * order * count
+        return plan._replace(tile=_even(lanes, max(1, fitting // 4))), _eigh_cost(order)
 
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
     forming, full = gram_cost(m, n) + 3e-9 * m * n, by_eigh(n, settings.k, sharp)
     size = max(m, n) * n
     small = max(m, n) <= SMALL_SVD and size <= _MOST_DIRECT_ACROSS
     if across and small and (gram or alone.direct) and not op.split[0]:
-        tile = max(4 * MANY_LANES, _NEAR_CACHE // size)
+        tile = _even(lanes, max(4 * MANY_LANES, _NEAR_CACHE // size))
         once = size * (3e-9 + 2e-10 * n) + 3e-8 * n * full.count(n)
         costs[Plan(direct=True, leading=full.leading, tile=tile)] = start + once / _USUAL_ROUNDS
     if gram:
@@ -141,6 +141,14 @@ def _together(
             searching = 4 * dense_cost(n, n, width) + 5e-8 * n * width
             costs[plan._replace(explicit=True)] = shared + forming + searching
     return costs
+
+
+def _even(lanes: int, tile: int) -> int:
+    """Share out the lanes evenly, in tiles of up to `tile`, but not so as to drop below many."""
+    count = math.ceil(lanes / tile)
+    if tile >= MANY_LANES:
+        count = max(1, min(count, lanes // MANY_LANES))
+    return math.ceil(lanes / count)
 
 
 def by_eigh(n: int, k: int, sharp: bool) -> Plan:
