@@ -131,6 +131,16 @@ class TestCrowdedValues:
         X = planted(levels - spread, (300, 240), dtype=float)
         check_svd(X, jsvd.svd(X, 60))
 
+    def test_a_looser_tolerance_takes_no_more_steps(self, method):
+        # Either would pass for copies of one value, and call for a round that looks for more.
+        throughout = 1 - 3e-4 * np.arange(40)
+        at_the_cut = np.r_[np.linspace(2, 1.2, 28), throughout[:12]]
+        for leading, tail, tol in (throughout, 0.98, 1e-3), (at_the_cut, 0.9, 1e-2):
+            X = planted(np.r_[leading, np.linspace(tail, 0, 160)], (300, 200))
+            loose = jsvd.svd(X, 40, tol=tol)
+            assert loose.info.steps <= jsvd.svd(X, 40, tol=1e-4).info.steps
+            np.testing.assert_allclose(loose.s, leading, rtol=tol)
+
     def test_the_polynomial_gives_way(self, method):
         crowded = np.cos(np.linspace(0, 1, 90, dtype=np.float32) ** 3)
         believed = Ritz.unknown(13, 90, np.float32).with_active(
@@ -168,6 +178,12 @@ class TestSteepSpectra:
         for seed, level in enumerate(np.geomspace(1.3e-3, 4e-3, 60)):
             values = np.r_[np.linspace(1, 0.3, 1 + seed % 25), level * np.linspace(1, 0.99, 200)]
             check_svd(X := planted(values[:200], (300, 200), seed), jsvd.svd(X, 40))
+
+    def test_below_an_offset_that_leaves_few_digits(self, method):
+        # What a left vector keeps of the first comes back in its residual, times s1.
+        for seed, offset in enumerate(np.geomspace(6e6, 1.2e7, 60)):
+            X = gaussian(300, 200, seed=seed) + np.float32(offset)
+            check_svd(X, jsvd.svd(X, 40))
 
 
 @using("filtered")

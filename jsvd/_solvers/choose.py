@@ -116,7 +116,9 @@ def _together(
         fitting = CACHE // (m * n + 8 * (m + n) * count)
         tile = min(fitting // 2, _NEAR_CACHE // order**2)
         if across and order <= SMALL_EIGH and tile >= MANY_LANES:
-            return plan._replace(tile=_even(lanes, tile)), 1.7e-10 * order**3 + 1.3e-8 * order * count
+            return plan._replace(
+                tile=_even(lanes, tile)
+            ), 1.7e-10 * order**3 + 1.3e-8 * order * count
         return plan._replace(tile=_even(lanes, max(1, fitting // 4))), _eigh_cost(order)
 
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes

@@ -24,6 +24,8 @@ from jsvd._tolerances import tolerances
 
 #: However loose `tol` is, an early check waits until the squared residuals are this small.
 _EARLY = 1 / 64
+#: After this many times its least turns, a round gains too slowly to go past `tol`.
+_LONG_ROUND = 6
 
 
 class Basis(NamedTuple):
@@ -157,6 +159,7 @@ def lanczos(
         better = jnp.where(turns >= 2 * basis.least, better, degree)
         # A slightly larger value takes some turns to emerge from a cluster.
         settled = verdict.settled & (verdict.distinct | (turns >= basis.least))
+        settled &= ~verdict.parting | (turns >= _LONG_ROUND * basis.least)
         return _Search(krylov, pairs, S, values, settled, better)
 
     def cycle(search: _Search) -> _Search:

@@ -19,6 +19,8 @@ _PRODUCT_NOISE = 0.12
 _SHARP_NOISE = 0.1
 #: Values further apart than this separate within a few turns, however loose `tol` is.
 _WIDEST_CLUSTER = 3e-3
+#: Going this far past `tol` takes about as long as a round that looks for more copies of a value.
+_MOST_OVERSHOOT = 16
 
 
 class Ritz(NamedTuple):
@@ -137,6 +139,7 @@ class Verdict(NamedTuple):
     converged: Array  # (p,)
     shortfall: Array  # (p,), the factor by which the residual must yet fall in this round, or 1
     settled: Array  # more steps in this round would not help
+    parting: Array  # a few more would show that no values are copies, and so save another round
     unsure: Array  # even if all have converged, this round may have missed a value
     distinct: Array  # the values sought stand apart, so no larger one can hide among them
     noise_limit: Array  # the rounding in `X^H X` that the k-th pair can bear
@@ -165,9 +168,11 @@ class Goal:
         s1, floor = jnp.maximum(top, self.offset), self._floor(top)
         level = jnp.maximum(s, floor)
 
-        tol, cluster = self.tol, jnp.zeros_like(active)
+        # More copies of a value matter if they would move the k-th by more than `tol` allows.
+        matters = s > last * (1 + limits.value * jnp.maximum(1, self.tol / limits.residual)) + floor
+        tol, cluster, lasting = self.tol, jnp.zeros_like(active), jnp.zeros_like(active)
         if block is not None:
-            tol, cluster = self._clusters(ritz, s, level, active & kept, block)
+            tol, cluster, lasting = self._clusters(ritz, s, level, active & kept, block)
 
         # Every pair aims at the smallest one's target, since a locked pair's residual leaks into
         # those found later. A vector's error is its residual over the gap, hence the sharp target.
@@ -203,15 +208,13 @@ class Goal:
             dominant.any(), dominant & resolved & ~small, (active & kept & ~small) | unguarded
         )
         # More values may follow one that fills a block, or the last place that the round has.
-        # They matter if they would move the k-th by more than `tol` allows.
-        allowed = limits.value * jnp.maximum(1, self.tol / limits.residual)
-        open_ended = cluster | (active & (index == index[-1]))
-        open_ended &= s > last * (1 + allowed) + floor
+        open_ended = matters & (cluster | (active & (index == index[-1])))
         return Verdict(
             rank=rank,
             converged=kept & small & resolved,
             shortfall=jnp.where(waiting, ritz.error / jnp.where(kept, target, margin * level), 1),
             settled=~waiting.any(),
+            parting=jnp.any(cluster & matters) & ~jnp.any((lasting & matters) | dominant),
             unsure=open_ended.any() | dominant.any(),
             distinct=~cluster.any() & ~relies_on_locked,
             noise_limit=self.bearable(last, last, top),
@@ -233,27 +236,30 @@ class Goal:
 
     def _clusters(
         self, ritz: Ritz, s: Array, level: Array, sought: Array, block: int
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Array]:
         """Return the tolerance to aim at, and the `sought` values that may have unseen copies.
 
         A block of b vectors finds at most b copies of a value, and values within ten residuals act
-        as copies. In such a cluster the error of a value is as large as its residual.
+        as copies. In such a cluster the error of a value is as large as its residual. The third
+        result marks the values that a few more turns would still leave in a cluster.
         """
         limits, tol = tolerances(s.dtype), self.tol
-        reached = jnp.max(jnp.where(sought, (ritz.error + ritz.noise) / level**2, 0))
+        # The residuals so far, and those that a few more turns would leave.
+        errors = jnp.stack([ritz.error, tol * level**2 / _MOST_OVERSHOOT])
+        reached = jnp.where(sought, (errors + ritz.noise) / level**2, 0).max(1)
         spread = jnp.minimum(tol, _WIDEST_CLUSTER) + 10 * limits.residual
-        spread = jnp.minimum(spread, limits.value + 10 * reached)
+        spread = jnp.minimum(spread, limits.value + 10 * reached)[:, None, None]
 
         def fills_block(reach: Array) -> Array:
             near = ritz.active & (s <= s[:, None]) & (reach >= s[:, None] * (1 - spread))
-            return sought & (near.sum(1) >= block - min(2, block // 4))
+            return sought & (near.sum(-1) >= block - min(2, block // 4))
 
-        cluster = fills_block(s)
+        cluster, lasting = fills_block(s)
         if limits.value < limits.residual:
             # Some copies may still be on their way.
-            suspect = fills_block(jnp.where(tol <= limits.residual, s + ritz.error / level, s))
+            suspect = fills_block(jnp.where(tol <= limits.residual, s + ritz.error / level, s))[0]
             tol = jnp.where(suspect.any(), tol * (limits.value / limits.residual), tol)
-        return tol, cluster
+        return tol, cluster, lasting
 
     def _floor(self, top: Array) -> Array:
         """Return the residual that rounding leaves beside a largest singular value of `top`."""
