@@ -18,6 +18,8 @@ _Reduced = tuple[Array, Array, Array]
 
 #: Up to this order, a second loop would save less than it takes to compile.
 _ONE_LOOP = 32
+#: LLVM leaves a sum of more than about 125 products unvectorised.
+_MOST_TERMS = 120
 
 
 def tridiagonalise(A: Array) -> _Reduced:
@@ -26,8 +28,8 @@ def tridiagonalise(A: Array) -> _Reduced:
     def step(A: Array, j: Array) -> tuple[Array, _Reduced]:
         row = stored(_entry(A, j))  # so that `A` can change in place
         beside, v = _reflection(row, j)
-        Av = stored(sum_of_products(A, v))
-        w = stored(Av - stored(sum_of_products(Av, v)) / 2 * v)
+        Av = _combined(_second_axis(A), v)
+        w = stored(Av - _combined(Av, v) / 2 * v)
         return A - v[:, None] * w - w[:, None] * v, (_entry(row, j), beside, v)
 
     return _reduce(A, step, rest=lambda A, j: A[j:, j:], last=lambda row: row[0])
@@ -44,9 +46,9 @@ def bidiagonalise(columns: Array) -> _Reduced:
         column = stored(_entry(A, j))
         diagonal = _length(column)
         u = stored(column * jnp.where(diagonal > tolerances(A.dtype).eps ** 2, 1 / diagonal, 0))
-        beside, v = _reflection(stored(sum_of_products((A[:, i] for i in range(len(u))), u)), j)
+        beside, v = _reflection(_combined(_second_axis(A), u), j)
         along_u = beside * (np.arange(len(A))[:, None] == j + 1)
-        A = A - v[:, None] * stored(sum_of_products(A, v)) - along_u[:, None] * u
+        A = A - v[:, None] * _combined(A, v) - along_u[:, None] * u
         return A, (diagonal, beside, v)
 
     return _reduce(columns, step, rest=lambda A, j: A[j:], last=_length)
@@ -56,7 +58,7 @@ def reflected(V: Array, reflectors: Array) -> Array:
     """Turn vectors of the reduced matrix into unit vectors of the original one."""
 
     def reflect(V: Array, v: Array) -> tuple[Array, None]:
-        return V - v[:, None] * stored(sum_of_products(V, v)), None
+        return V - v[:, None] * _combined(V, v), None
 
     V = lax.scan(reflect, V, reflectors, reverse=True)[0]
     return V / _length(V)
@@ -87,6 +89,17 @@ def _reflection(x: Array, j: Array) -> tuple[Array, Array]:
     size = beside * (beside - head)
     v = (x - beside * (index == j + 1)) * jnp.where(size > least, lax.rsqrt(size), 0)
     return beside, stored(v)
+
+
+def _combined(P: Array | list[Array], x: Array) -> Array:
+    """Return the sum of `P * x` over the first axis, computed once."""
+    parts = (slice(i, i + _MOST_TERMS) for i in range(0, len(x), _MOST_TERMS))
+    first, *rest = (stored(sum_of_products(P[part], x[part])) for part in parts)
+    return sum(rest, first)
+
+
+def _second_axis(A: Array) -> list[Array]:
+    return [A[:, i] for i in range(A.shape[1])]
 
 
 def _length(x: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from jsvd._factorise import MANY_LANES, SMALL_EIGH, SMALL_SVD
+from jsvd._factorise import MANY_LANES, SMALL_CHOLESKY, SMALL_EIGH, SMALL_SVD
 from jsvd._operators.dense import Dense, dense_cost
 from jsvd._operators.operator import Operator, gram_cost
 from jsvd._options import Settings
@@ -36,6 +36,8 @@ _NEAR_CACHE = 2**19
 _LARGEST_FALLBACK_EIGH = 256
 #: The costs below are those of one round, but a tile takes as many as its worst lane needs.
 _USUAL_ROUNDS = 1.3
+#: Even a few values often span more than the decade that one full `eigh` resolves.
+_FEWEST_EIGH_ROUNDS = 1.5
 
 
 class Plan(NamedTuple):
@@ -86,7 +88,8 @@ def _alone(op: Operator, k: int, sharp: bool) -> dict[Plan, float]:
 
     product, block = op.matrix.cost, _block(op, k)
     basis = lanczos_basis(n, k, block, product(block))
-    full_eigh = {by_eigh(n, k, sharp): 3e-5 + gram_cost(m, n) + _eigh_cost(n) * _eigh_rounds(k)}
+    rounds = max(_FEWEST_EIGH_ROUNDS, _eigh_rounds(k))
+    full_eigh = {by_eigh(n, k, sharp): 3e-5 + gram_cost(m, n) + _eigh_cost(n) * rounds}
     if basis is None:
         return full_eigh
 
@@ -138,6 +141,7 @@ def _together(
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
         plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone.fallback or alone))
         shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
+        shared += 2.5e-7 * width**2 * (width > SMALL_CHOLESKY)  # LAPACK, a lane at a time
         costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
         if gram:
             searching = 4 * dense_cost(n, n, width) + 5e-8 * n * width
