@@ -141,7 +141,8 @@ def _together(
         cheap = gram and alone.basis and n <= _LARGEST_FALLBACK_EIGH
         plan, eigh = tiled(Plan(width=width, fallback=full if cheap else alone.fallback or alone))
         shared = start + 1.3 * eigh + (20 * op.matrix.cost(settings.k) if sharp else 0)
-        shared += 2.5e-7 * width**2 * (width > SMALL_CHOLESKY)  # LAPACK, a lane at a time
+        if width > SMALL_CHOLESKY and (plan.tile or lanes) < MANY_LANES:
+            shared += 2.5e-7 * width**2  # further checks and Cholesky factors, a lane at a time
         costs[plan] = shared + 8 * op.matrix.cost(width) + 3e-8 * (m + n) * width
         if gram:
             searching = 4 * dense_cost(n, n, width) + 5e-8 * n * width
