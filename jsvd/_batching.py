@@ -55,7 +55,7 @@ def _map_tiles(f: _Function, stacks: list[Array], tile: int) -> Any:
     size = len(stacks[0])
     if size <= tile:
         return f(stacks)
-    starts = np.arange(0, size, tile, np.int32)
+    starts = np.arange(0, size, tile, dtype=np.int32)
 
     def of_tile(start: Array) -> Any:
         return f([lax.dynamic_slice_in_dim(x, start, tile) for x in stacks])

@@ -178,5 +178,23 @@ def test_gradients(shape, k):
         assert relative_error(gradient, dense_gradient(matrix, C, k)) < 1e-3
 
 
+def test_a_prime_count_of_lanes_shares_one_tile():
+    def factorisations(count):
+        values = jax.vmap(lambda X: jsvd.svdvals(X, 4))
+        return str(jax.make_jaxpr(values)(jnp.zeros((count, 32, 24)))).count(" svd[")
+
+    assert factorisations(1999) == factorisations(2000) > 0
+
+
+def test_reflections_in_several_parts(monkeypatch):
+    monkeypatch.setattr("jsvd._reflections._MOST_TERMS", 4)
+    X = gaussian(3, 14, 11)
+    G = X.mT @ X
+    values, V = rough_eigenpairs(G.transpose(1, 2, 0), 2)
+    V = np.transpose(V, (2, 0, 1))
+    np.testing.assert_allclose(values.T, np.linalg.eigvalsh(G)[:, :-3:-1], rtol=1e-5)
+    np.testing.assert_allclose(G @ V, V * values.T[:, None], atol=1e-4)
+
+
 def test_an_empty_batch():
     assert jax.vmap(lambda X: jsvd.svdvals(X, 2))(jnp.zeros((0, 8, 8))).shape == (0, 2)

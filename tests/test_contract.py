@@ -419,6 +419,14 @@ def test_many_rounds_at_large_k(method):
 
 
 @using("eigh")
+def test_one_eigh_resolves_more_than_a_decade(method):
+    for seed, last in enumerate(np.geomspace(0.02, 0.09, 30)):
+        X = planted(last ** (np.arange(90) / (K - 1)), seed=seed)
+        check_svd(X, result := jsvd.svd(X, K))
+        assert result.info.steps == 1 or last < 0.06
+
+
+@using("eigh")
 def test_small_values_behind_a_large_cluster(method):
     # The second round's rounding must be that of one value of the cluster, not of their sum.
     for seed, small in enumerate(np.geomspace(0.003, 0.03, 12)):

@@ -151,11 +151,12 @@ def _together(
 
 
 def _even(lanes: int, tile: int) -> int:
-    """Share out the lanes evenly, in tiles of up to `tile`, but not so as to drop below many."""
-    count = math.ceil(lanes / tile)
-    if tile >= MANY_LANES:
-        count = max(1, min(count, lanes // MANY_LANES))
-    return math.ceil(lanes / count)
+    """Share out the lanes in equal tiles of up to `tile`, or more where they would not be many."""
+    most = max(1, lanes // MANY_LANES) if tile >= MANY_LANES else lanes
+    fewest = min(math.ceil(lanes / tile), most)
+    # Tiles that do not overlap save a copy of the results.
+    counts = range(fewest, min(2 * fewest, most) + 1)
+    return math.ceil(lanes / next((count for count in counts if lanes % count == 0), fewest))
 
 
 def by_eigh(n: int, k: int, sharp: bool) -> Plan:

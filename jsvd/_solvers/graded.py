@@ -36,9 +36,9 @@ def regraded(
 
     The third result is the noise of the improved pairs, or else infinite.
     """
-    count, top, last = len(values), ritz.top(values), jnp.sqrt(values[goal.k - 1])
+    count, top = len(values), ritz.top(values)
     s1, shift = ritz.largest(top), eigensolver_noise(top)
-    steep = allowed & (shift > goal.bearable(last, last, s1))
+    steep = allowed & goal.is_steep(ritz, values)
     unchanged = values, S, jnp.full_like(values, jnp.inf)
 
     def by_svd() -> tuple[Array, ...]:

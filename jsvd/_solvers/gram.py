@@ -9,7 +9,7 @@ from jsvd._batching import over_lanes
 from jsvd._factorise import leading_eigenpairs
 from jsvd._linalg import divide, norm, project_out
 from jsvd._operators.operator import Normal
-from jsvd._solvers.ritz import Ritz, above, eigensolver_noise, product_noise
+from jsvd._solvers.ritz import Goal, Ritz, above, eigensolver_noise, product_noise
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
@@ -44,8 +44,9 @@ class Gram(NamedTuple):
         return result
 
 
-def diagonalise(op: Normal, G: Array, ritz: Ritz, k: int) -> Ritz:
+def diagonalise(op: Normal, gram: Gram, ritz: Ritz, goal: Goal) -> Ritz:
     """Fill `ritz` with the leading eigenpairs of the Gram matrix outside its locked vectors."""
+    G, k = gram.matrix, goal.k
     locked, rounding = ritz.locked_vectors[:k].T, tolerances(G.dtype).eps * norm(G)
 
     def deflate(_: Array, G: Array) -> Array:
@@ -59,11 +60,26 @@ def diagonalise(op: Normal, G: Array, ritz: Ritz, k: int) -> Ritz:
     shift = dot(locked * above(bound + rounding, k), adjoint(locked))
     values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
     values = jnp.maximum(values, 0)
-    noise = eigensolver_noise(top := ritz.top(values))
+    noise = _noise(gram._replace(matrix=G + shift), values, vectors, ritz, goal)
     if not op.has_entries:  # entries are deflated before they are multiplied
-        noise = jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), op.offset())))
-    ritz = ritz.with_active(values, jnp.zeros_like(values), jnp.full_like(values, noise))
+        top = ritz.top(values)
+        noise = jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), goal.offset)))
+    ritz = ritz.with_active(values, jnp.zeros_like(values), noise)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))
+
+
+def _noise(gram: Gram, values: Array, vectors: Array, ritz: Ritz, goal: Goal) -> Array:
+    """Bound the noise of eigenpairs, or measure it where a smaller figure could save a round."""
+    usual = jnp.full_like(values, eigensolver_noise(ritz.top(values)))
+    if goal.sharp:  # a derivative divides the noise by the gap
+        return usual
+
+    def measured() -> Array:
+        residuals = norm(dot(gram.matrix, vectors) - vectors * values, 0)
+        return jnp.minimum(usual, residuals + gram.noise)
+
+    result: Array = lax.cond(over_lanes(goal.is_steep(ritz, values)), measured, lambda: usual)
+    return result
 
 
 def _spectral_bound(G: Array, needed: Array) -> Array:

@@ -229,6 +229,11 @@ class Goal:
         share = min(limits.value / limits.residual, _SHARP_NOISE if self.sharp else 1)
         return (self.tol * share * last + floor) * jnp.maximum(s, floor)
 
+    def is_steep(self, ritz: Ritz, values: Array) -> Array:
+        """Tell whether the k-th of these new `values` cannot bear an eigensolver's usual noise."""
+        top, last = ritz.top(values), jnp.sqrt(values[self.k - 1])
+        return eigensolver_noise(top) > self.bearable(last, last, ritz.largest(top))
+
     def residuals(self, ritz: Ritz) -> Array:
         """Return the residuals of the first k pairs, which descend, as singular triplets."""
         s = jnp.sqrt(ritz.values)

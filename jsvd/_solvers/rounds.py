@@ -72,7 +72,7 @@ def in_rounds(
             progress = progress._replace(degree=degree)
         else:
             assert gram is not None
-            ritz = diagonalise(op, gram.matrix, ritz, k)
+            ritz = diagonalise(op, gram, ritz, goal)
             settled, steps = jnp.bool_(True), jnp.int32(1)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
