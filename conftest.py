@@ -13,9 +13,10 @@ import scipy.sparse
 
 import jsvd
 
-# The suite's time is compilation. These flags skip the tuning of CPU machine code; the tests of the
-# docs and examples run without them.
-_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# The suite's time is compilation. These flags skip the tuning of CPU machine code; one test of the
+# contract runs without them, and so do all if XLA_FLAGS is set.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)

@@ -1,5 +1,10 @@
 """The forward contract, on hard inputs, for every method and every kind of input."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +61,16 @@ def _times(X, v):
 def test_hard_input(method, kind, name):
     X = HARD[name]
     check_svd(X.T if kind == "wide" else X, KINDS[kind](X))
+
+
+def test_hard_input_with_optimised_machine_code():
+    code = (
+        "import jsvd, oracles\n"
+        "for X in oracles.hard_matrices((400, 300), 5).values():\n"
+        "    oracles.check_svd(X, jsvd.svd(X, 5))"
+    )
+    env = os.environ | {"XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", code], env=env, cwd=Path(__file__).parent, check=True)
 
 
 def test_random_spectra(method):
