@@ -28,6 +28,10 @@ gc.set_threshold(50_000, 20, 1000)
 collect_ignore = [] if importlib.util.find_spec("flax") else ["jsvd/nnx.py", "jsvd/linen.py"]
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest collects five times as it ends, and Python once more
+
+
 @pytest.fixture(autouse=True)
 def _names_for_docstrings(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jsvd=jsvd, np=np, scipy=scipy)

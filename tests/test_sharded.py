@@ -15,7 +15,16 @@ from jax.sharding import PartitionSpec as P
 
 import jsvd
 
-from oracles import check_state, check_svd, decaying, gaussian, random_sparse, relative_error
+from oracles import (
+    check_state,
+    check_svd,
+    decaying,
+    dense_gradient,
+    exact,
+    gaussian,
+    random_sparse,
+    relative_error,
+)
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -141,11 +150,10 @@ def test_shard_map(kind):
     check_state(X, state, center=True, implicit=True)
     check_state(X, streamed)
 
-    def whole(X):
-        return jnp.sum(C * jsvd.inverse_transform(*jsvd.fit_transform(X, K, center=True)))
-
+    # The rebuilt matrix is the rank-k approximation of the centred one, plus the mean.
     stored = X.toarray() != 0
-    expected = jax.jit(jax.grad(whole))(X.toarray())
+    expected = dense_gradient(exact(X) - exact(X).mean(0), C, K)
+    expected = expected - expected.mean(0) + C.mean(0)
     assert relative_error(np.asarray(gradient)[stored], expected[stored]) < 1e-3
 
 

@@ -119,10 +119,10 @@ def _together(
         fitting = CACHE // (m * n + 8 * (m + n) * count)
         tile = min(fitting // 2, _NEAR_CACHE // order**2)
         if across and order <= SMALL_EIGH and tile >= MANY_LANES:
-            return plan._replace(
-                tile=_even(lanes, tile)
-            ), 1.7e-10 * order**3 + 1.3e-8 * order * count
-        return plan._replace(tile=_even(lanes, max(1, fitting // 4))), _eigh_cost(order)
+            eigh = 1.7e-10 * order**3 + 1.3e-8 * order * count
+        else:
+            tile, eigh = max(1, fitting // 4), _eigh_cost(order)
+        return plan._replace(tile=_even(lanes, tile)), eigh
 
     costs, gram, start = {}, _has_room_for_gram(op), 4e-4 / lanes
     forming, full = gram_cost(m, n) + 3e-9 * m * n, by_eigh(n, settings.k, sharp)
