@@ -57,13 +57,12 @@ def diagonalise(op: Normal, gram: Gram, ritz: Ritz, goal: Goal) -> Ritz:
     # The shift lifts the locked directions above the spectrum and above what deflation left along
     # them, so that they come first and stay apart. The eigensolver's rounding grows with it.
     bound = _spectral_bound(G, needed=over_lanes(ritz.locked > 0))
-    shift = dot(locked * above(bound + rounding, k), adjoint(locked))
-    values, vectors = leading_eigenpairs(G + shift, len(ritz.values))
+    G = G + dot(locked * above(bound + rounding, k), adjoint(locked))
+    values, vectors = leading_eigenpairs(G, len(ritz.values))
     values = jnp.maximum(values, 0)
-    noise = _noise(gram._replace(matrix=G + shift), values, vectors, ritz, goal)
+    noise = _noise(gram._replace(matrix=G), values, vectors, ritz, goal)
     if not op.has_entries:  # entries are deflated before they are multiplied
-        top = ritz.top(values)
-        noise = jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), goal.offset)))
+        noise = goal.with_product_noise(noise, ritz, values)
     ritz = ritz.with_active(values, jnp.zeros_like(values), noise)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))
 

@@ -18,7 +18,7 @@ from jsvd._linalg import abs2, outside_rows
 from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.graded import regraded
 from jsvd._solvers.krylov import Krylov
-from jsvd._solvers.ritz import Goal, Ritz, product_noise, rayleigh_ritz
+from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
 from jsvd._sums import dot
 from jsvd._tolerances import tolerances
 
@@ -136,9 +136,7 @@ def lanczos(
         error = jnp.sqrt(abs2(krylov.coupling(S)).sum(0))
         squares, error, noise = polynomial.unfolded(values, error, ritz)
         if entry_noise is None:
-            top = ritz.top(squares)
-            s1 = jnp.maximum(ritz.largest(top), goal.offset)
-            noise = jnp.maximum(noise, product_noise(top, s1))
+            noise = goal.with_product_noise(noise, ritz, squares)
         noise = jnp.maximum(jnp.minimum(noise, most), jnp.sqrt(dot(abs2(S), before.variance)))
         return ritz.with_active(squares, error, noise)._replace(locked=locked), S, values
 

@@ -234,6 +234,11 @@ class Goal:
         top, last = ritz.top(values), jnp.sqrt(values[self.k - 1])
         return eigensolver_noise(top) > self.bearable(last, last, ritz.largest(top))
 
+    def with_product_noise(self, noise: Array, ritz: Ritz, values: Array) -> Array:
+        """Raise the `noise` of new `values` to the rounding of the products that gave them."""
+        top = ritz.top(values)
+        return jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), self.offset)))
+
     def residuals(self, ritz: Ritz) -> Array:
         """Return the residuals of the first k pairs, which descend, as singular triplets."""
         s = jnp.sqrt(ritz.values)
