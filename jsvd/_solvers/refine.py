@@ -35,4 +35,5 @@ def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
 
 def rotated(V: Array, angles: Array) -> Array:
     """Return `V exp(angles)`, for a small anti-Hermitian matrix of angles."""
-    return V + dot(V, angles + dot(angles, angles) / 2)
+    # On a GPU, XLA would fuse the sum into the product, which fails to compile if `V` is a slice.
+    return V + lax.optimization_barrier(dot(V, angles + dot(angles, angles) / 2))
