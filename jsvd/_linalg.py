@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jsvd._batching import over_lanes
 from jsvd._factorise import inverse_cholesky
 from jsvd._random import fold, noise
+from jsvd._staging import staged
 from jsvd._sums import adjoint, dot, inner, narrow_dot, transposed_dot
 from jsvd._tolerances import tolerances
 
@@ -38,6 +39,7 @@ def largest(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), jnp.inf, x).max()
 
 
+@staged("axis")
 def norm(x: Array, axis: int | None = None) -> Array:
     """Return the 2-norm, without overflow or underflow in the squares."""
     unit = lax.stop_gradient(jnp.max(jnp.abs(x), axis, keepdims=True))

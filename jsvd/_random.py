@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jsvd._staging import staged
+
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -22,6 +24,7 @@ def seed_of(key: Array | None) -> Array:
     return seed
 
 
+@staged()
 def fold(seed: ArrayLike, data: ArrayLike) -> Array:
     """Derive a new seed from `seed` and `data`, with the finaliser of MurmurHash3."""
     x = (jnp.asarray(seed, jnp.uint32) ^ jnp.asarray(data).astype(jnp.uint32)) * _GOLDEN + _GOLDEN
@@ -30,6 +33,7 @@ def fold(seed: ArrayLike, data: ArrayLike) -> Array:
     return x ^ (x >> 16)
 
 
+@staged("shape", "dtype")
 def noise(seed: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Return a matrix of uniform, non-zero entries whose columns have norm about one."""
     rows, columns = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))

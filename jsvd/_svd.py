@@ -19,6 +19,7 @@ from jsvd._operators.operator import Operator, Rows
 from jsvd._options import Options, Settings, settings_for
 from jsvd._results import SVDInfo, SVDResult
 from jsvd._solvers.solution import Solution
+from jsvd._staging import staged
 from jsvd._sums import adjoint
 from jsvd._threads import decompose
 
@@ -97,6 +98,7 @@ def triplets(op: Operator, settings: Settings) -> SVDResult:
     return SVDResult(U * phase, s / op.scale, adjoint(V * phase), report(found.solution, op.scale))
 
 
+@staged()
 def phases(V: Array) -> Array:
     """Return the unit factors that make the leading entry of each column real and positive."""
     size, index = jnp.abs(lax.stop_gradient(V)), jnp.arange(len(V), dtype=jnp.uint32)[:, None]
@@ -109,6 +111,7 @@ def phases(V: Array) -> Array:
     return pivot.conj() / jnp.abs(pivot)
 
 
+@staged()
 def report(solution: Solution, scale: Array) -> SVDInfo:
     """Summarise a solution in the units of the unscaled matrix."""
     residuals = lax.stop_gradient(solution.residuals) / scale

@@ -19,6 +19,7 @@ from jsvd._solvers.refine import refine
 from jsvd._solvers.ritz import Goal
 from jsvd._solvers.rounds import in_rounds
 from jsvd._solvers.solution import Solution
+from jsvd._staging import staged
 from jsvd._tolerances import is_double, tolerances
 
 
@@ -56,6 +57,7 @@ def goal_of(op: Normal, scale: Array, settings: Settings, sharp: bool) -> Goal:
     return Goal(jnp.asarray(tol, scale.dtype), op.offset() + 0 * scale, settings.k, sharp)
 
 
+@staged()
 def fail_loudly(solution: Solution, scale: Array, settings: Settings) -> Solution:
     """Put NaN in place of a solution to bad input, or of one that ran out of default steps."""
     usable = jnp.isfinite(scale) & (solution.converged | (settings.max_steps is not None))

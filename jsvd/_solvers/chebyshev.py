@@ -20,6 +20,7 @@ from jsvd._batching import over_lanes
 from jsvd._factorise import inverse_cholesky
 from jsvd._linalg import abs2, take
 from jsvd._solvers.ritz import Ritz, Verdict, eigensolver_noise
+from jsvd._staging import staged
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
@@ -49,6 +50,7 @@ class Polynomial(NamedTuple):
     slope: Array  # 4 / edge
 
     @classmethod
+    @staged("cls")
     def lifting(cls, value: Array, degree: Array) -> "Polynomial":
         """Return the polynomial whose edge lies just below `value`."""
         d = degree.astype(value.dtype)
@@ -56,6 +58,7 @@ class Polynomial(NamedTuple):
         squared_lift = jnp.clip(10 + 0.3 * d, _LIFT**2, _MOST_LIFT**2)
         return cls(degree, (4 * d**2 + squared_lift) / (value * d**2))
 
+    @staged()
     def deflations(self, ritz: Ritz) -> Array:
         """Return how often to project the locked vectors out of each product.
 
@@ -81,6 +84,7 @@ class Polynomial(NamedTuple):
 
         return lax.fori_loop(0, over_lanes(self.degree * needed), step, (known, V))[1]
 
+    @staged()
     def unfolded(self, values: Array, error: Array, ritz: Ritz) -> tuple[Array, Array, Array]:
         """Return values, residuals and noise for `A`, from the shifted polynomial's first two."""
         height = jnp.maximum(values - 1, 1)
@@ -96,6 +100,7 @@ class Polynomial(NamedTuple):
         roughness = jnp.where(lifted & ~plain, highest / height, 1)
         return values, error, eigensolver_noise(ritz.top(values)) * roughness
 
+    @staged()
     def smoothed(self, rows: Array, values: Array, coupling: Array, block: Array) -> Array:
         """Smooth the Ritz vectors in `rows`, whose residuals are `block @ coupling`."""
         height = values - 1
@@ -106,6 +111,7 @@ class Polynomial(NamedTuple):
         return dot(C.T, rows + dot(added.T, block.T))
 
 
+@staged("k", "patience")
 def next_degree(
     degree: Array,
     ritz: Ritz,

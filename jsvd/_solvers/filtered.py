@@ -16,6 +16,7 @@ from jsvd._random import fold, noise
 from jsvd._solvers.direct import measured_residuals
 from jsvd._solvers.graded import graded_noise
 from jsvd._solvers.ritz import Goal, Ritz, eigensolver_noise, rayleigh_ritz
+from jsvd._staging import staged
 from jsvd._sums import adjoint, dot, inner
 from jsvd._tolerances import tolerances
 
@@ -102,6 +103,7 @@ def filtered(
     return pairs._replace(vectors=vectors), settled & hopeful, block.products
 
 
+@staged()
 def _noise(
     T: Array, values: Array, rows: Array, ritz: Ritz, goal: Goal, entry_noise: Array | None
 ) -> Array:

@@ -15,6 +15,7 @@ from jsvd._factorise import cholesky, right_svd
 from jsvd._linalg import abs2
 from jsvd._solvers.direct import measured_residuals
 from jsvd._solvers.ritz import Goal, Ritz, above, active_part, eigensolver_noise, in_place
+from jsvd._staging import staged
 from jsvd._sums import dot, inner
 from jsvd._tolerances import tolerances
 
@@ -22,6 +23,7 @@ from jsvd._tolerances import tolerances
 _ROW_NOISE = 4
 
 
+@staged()
 def regraded(
     T: Array,
     filled: Array,

@@ -10,6 +10,7 @@ from jsvd._factorise import leading_eigenpairs
 from jsvd._linalg import divide, norm, project_out
 from jsvd._operators.operator import Normal
 from jsvd._solvers.ritz import Goal, Ritz, above, eigensolver_noise, product_noise
+from jsvd._staging import staged
 from jsvd._sums import adjoint, dot
 from jsvd._tolerances import tolerances
 
@@ -31,20 +32,26 @@ class Gram(NamedTuple):
 
         def form() -> Gram:
             G = op.gram_matrix(ritz.locked_vectors[:k].T)
-            # Entry (i, j) is off by a few eps * sqrt(G_ii G_jj), with independent signs.
-            diagonal = jnp.abs(jnp.diagonal(G))
-            size = jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max())
-            noise = 4 * tolerances(G.dtype).eps * size
-            if not op.has_entries:
-                s1 = jnp.maximum(jnp.sqrt(ritz.values.max()), op.offset())
-                noise = jnp.maximum(noise, product_noise(diagonal.sum(), s1))
-            return Gram(G, noise)
+            return Gram(G, _entry_noise(G, ritz, None if op.has_entries else op.offset()))
 
         result: Gram = lax.cond(self.noise > noise_limit, form, lambda: self)
         return result
 
 
-def diagonalise(op: Normal, gram: Gram, ritz: Ritz, goal: Goal) -> Ritz:
+@staged()
+def _entry_noise(G: Array, ritz: Ritz, offset: Array | None) -> Array:
+    """Bound the rounding of a Gram matrix. If it comes from products, they cancel this `offset`."""
+    # Entry (i, j) is off by a few eps * sqrt(G_ii G_jj), with independent signs.
+    diagonal = jnp.abs(jnp.diagonal(G))
+    noise = 4 * tolerances(G.dtype).eps * (jnp.sqrt(diagonal.sum()) * jnp.sqrt(diagonal.max()))
+    if offset is None:
+        return noise
+    s1 = jnp.maximum(jnp.sqrt(ritz.values.max()), offset)
+    return jnp.maximum(noise, product_noise(diagonal.sum(), s1))
+
+
+@staged("has_entries")
+def diagonalise(gram: Gram, ritz: Ritz, goal: Goal, has_entries: bool) -> Ritz:
     """Fill `ritz` with the leading eigenpairs of the Gram matrix outside its locked vectors."""
     G, k = gram.matrix, goal.k
     locked, rounding = ritz.locked_vectors[:k].T, tolerances(G.dtype).eps * norm(G)
@@ -61,7 +68,7 @@ def diagonalise(op: Normal, gram: Gram, ritz: Ritz, goal: Goal) -> Ritz:
     values, vectors = leading_eigenpairs(G, len(ritz.values))
     values = jnp.maximum(values, 0)
     noise = _noise(gram._replace(matrix=G), values, vectors, ritz, goal)
-    if not op.has_entries:  # entries are deflated before they are multiplied
+    if not has_entries:  # entries are deflated before they are multiplied
         noise = goal.with_product_noise(noise, ritz, values)
     ritz = ritz.with_active(values, jnp.zeros_like(values), noise)
     return ritz._replace(vectors=jnp.where(ritz.active[:, None], vectors.T, ritz.vectors))

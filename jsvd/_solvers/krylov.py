@@ -10,6 +10,7 @@ from jax import Array, lax
 from jsvd._linalg import abs2, orthonormalise
 from jsvd._random import fold
 from jsvd._solvers.chebyshev import Polynomial
+from jsvd._staging import staged
 from jsvd._sums import adjoint, dot, inner, transposed_dot
 
 
@@ -34,17 +35,23 @@ class Krylov(NamedTuple):
 
         `product` takes the basis and a block. Unless it is `needed`, the block stands for it.
         """
-        Q, T, block, known, filled, turns = self
-        started = turns >= 0
-        rows = jnp.where(started, block.T, 0)
+        Q, _, block, known, filled, turns = self
+        rows = jnp.where(turns >= 0, block.T, 0)
         Q = lax.dynamic_update_slice_in_dim(Q, rows, filled, 0, allow_negative_indices=False)
         W = polynomial.times(lambda V: product(Q, V), block, known, needed)
+        return self._replace(Q=Q)._extended(W, polynomial.degree, seed)
+
+    @staged()
+    def _extended(self, W: Array, degree: Array, seed: Array) -> "Krylov":
+        """Finish a turn, given the part `W` of its product that was not known."""
+        Q, T, block, _, filled, turns = self
+        started = turns >= 0
         # Its lower triangle is the better one: a product's rounding lies along the larger vectors.
         diagonal = jnp.where(started, inner(block, W), 0)
         W = W - dot(block, diagonal)
         following = orthonormalise(W, fold(seed, turns), against=Q)
         below = inner(following, W) * started
-        shift = np.eye(len(below), dtype=W.dtype) * (polynomial.degree * started > 1)
+        shift = np.eye(len(below), dtype=W.dtype) * (degree * started > 1)
         column = jnp.concatenate([diagonal + shift, below])
         T = lax.dynamic_update_slice(T, column, (filled, filled), allow_negative_indices=False)
         filled = filled + len(below) * started
@@ -61,6 +68,7 @@ class Krylov(NamedTuple):
         corner = self.filled, self.filled - b
         return abs2(lax.dynamic_slice(self.T, corner, (b, b), allow_negative_indices=False)).max()
 
+    @staged()
     def restarted(self, S: Array, values: Array) -> "Krylov":
         """Shrink the basis to the Ritz vectors `S Q`, which have these `values`."""
         keep, size = S.shape

@@ -19,6 +19,7 @@ from jsvd._solvers.chebyshev import PATIENCE, Polynomial, next_degree
 from jsvd._solvers.graded import regraded
 from jsvd._solvers.krylov import Krylov
 from jsvd._solvers.ritz import Goal, Ritz, rayleigh_ritz
+from jsvd._staging import staged
 from jsvd._sums import dot
 from jsvd._tolerances import tolerances
 
@@ -56,6 +57,7 @@ class _Inheritance(NamedTuple):
     variance: Array  # (size,), the squared noise that each vector of the basis comes with
 
     @classmethod
+    @staged("cls", "k", "size")
     def of(cls, ritz: Ritz, restarted: Array, k: int, size: int) -> "_Inheritance":
         keep, active = len(ritz.values), ritz.active
         final = restarted & (2 * ritz.error <= tolerances(ritz.values.dtype).eps * ritz.values)

@@ -9,6 +9,7 @@ from jax import Array
 from jsvd._factorise import eigh_descending, leading_eigenpairs
 from jsvd._linalg import take
 from jsvd._pytree import pytree, static
+from jsvd._staging import staged
 from jsvd._tolerances import tolerances
 
 #: Rounding in an eigensolver leaves residuals of this many eps times its largest eigenvalue.
@@ -102,6 +103,7 @@ def above(bound: Array, count: int) -> Array:
     return bound * np.linspace(2, 1.5, count, dtype=bound.dtype)
 
 
+@staged("count")
 def rayleigh_ritz(
     T: Array, count: int, locked: Array, filled: Array | None = None
 ) -> tuple[Array, Array]:
@@ -155,6 +157,7 @@ class Goal:
     k: int = static()
     sharp: bool = static()
 
+    @staged("block")
     def judge(self, ritz: Ritz, block: int | None = None) -> Verdict:
         """Compare `ritz` with the goal; `block` is the width of the Krylov block, if any."""
         k, limits = self.k, tolerances(ritz.values.dtype)
@@ -234,11 +237,13 @@ class Goal:
         top, last = ritz.top(values), jnp.sqrt(values[self.k - 1])
         return eigensolver_noise(top) > self.bearable(last, last, ritz.largest(top))
 
+    @staged()
     def with_product_noise(self, noise: Array, ritz: Ritz, values: Array) -> Array:
         """Raise the `noise` of new `values` to the rounding of the products that gave them."""
         top = ritz.top(values)
         return jnp.maximum(noise, product_noise(top, jnp.maximum(ritz.largest(top), self.offset)))
 
+    @staged()
     def residuals(self, ritz: Ritz) -> Array:
         """Return the residuals of the first k pairs, which descend, as singular triplets."""
         s = jnp.sqrt(ritz.values)

@@ -22,6 +22,7 @@ from jsvd._solvers.lanczos import lanczos
 from jsvd._solvers.leaks import without_leaks
 from jsvd._solvers.ritz import Goal, Ritz
 from jsvd._solvers.solution import Solution
+from jsvd._staging import staged
 from jsvd._sums import dot
 from jsvd._tolerances import DEFAULT_MAX_STEPS
 
@@ -72,7 +73,7 @@ def in_rounds(
             progress = progress._replace(degree=degree)
         else:
             assert gram is not None
-            ritz = diagonalise(op, gram, ritz, goal)
+            ritz = diagonalise(gram, ritz, goal, op.has_entries)
             settled, steps = jnp.bool_(True), jnp.int32(1)
         progress = progress._replace(gram=gram, steps=progress.steps + steps)
         return _lock(progress, ritz, goal, settled, basis and basis.block, budget)
@@ -100,6 +101,7 @@ def in_rounds(
     )
 
 
+@staged("block")
 def _lock(
     progress: _Progress, ritz: Ritz, goal: Goal, settled: Array, block: int | None, budget: Array
 ) -> _Progress:
