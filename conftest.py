@@ -22,6 +22,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which share the cores
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
+jax.config.update("jax_traceback_in_locations_limit", 0)  # a fifth of the time for lowering
 # JAX's caches hold millions of objects, and a full collection takes seconds.
 gc.set_threshold(50_000, 20, 1000)
 

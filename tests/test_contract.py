@@ -366,7 +366,7 @@ class TestStatistics:
         np.testing.assert_allclose(state.explained_variance, [0, 1], atol=1e-6)
 
 
-def test_eckart_young_mirsky(method):
+def test_eckart_young_mirsky():
     X = decaying()
     best, (U, s, Vt) = np.asarray(jsvd.low_rank(X, K)), reference(X, K)
     discarded = np.linalg.svd(X.astype(float), compute_uv=False)[K:]
@@ -396,7 +396,7 @@ def test_thousands_of_equal_terms_leave_no_false_value(method, dtype):
     for seed in range(4):
         columns = 1 + gaussian(120, 1 + seed % 2, seed=seed, dtype=dtype)
         X = columns.repeat(4096 // columns.shape[1], 1)
-        values = np.linalg.svd(exact(X), compute_uv=False)
+        values = np.linalg.svd(exact(X).T, compute_uv=False)  # thirty times as fast as for `X`
         result = jsvd.svd(X, 4)
         check_svd(X, result, values)
         assert np.all(result.s[columns.shape[1] :] <= 3e-7 * values[0])

@@ -138,6 +138,12 @@ def test_linen_matches_nnx():
 
 
 class TestLowRank:
+    @pytest.fixture(autouse=True)
+    def _full_precision(self):
+        # Like Flax's own, these layers follow JAX's default, which on a GPU rounds the operands.
+        with jax.default_matmul_precision("highest"):
+            yield
+
     def test_from_linear_is_the_truncated_kernel(self):
         dense = nnx.Linear(20, N, bias_init=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
         U, s, Vt = reference(dense.kernel[...], K)

@@ -157,10 +157,9 @@ def test_shard_map(kind):
     assert relative_error(np.asarray(gradient)[stored], expected[stored]) < 1e-3
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, AxisType.Manual])
-def test_layer(kind):
+def test_layer():
     pytest.importorskip("flax")
-    X, C, mesh = decaying((LONG, 16)), gaussian(LONG, K), mesh_of(AxisType.Auto)
+    X, C, auto = decaying((LONG, 16)), gaussian(LONG, K), mesh_of(AxisType.Auto)
     plain = jsvd.linen.TruncatedSVD(K, False, center=True, whiten=True)
     variables = jax.device_get(plain.clone(use_running_average=True).init(jax.random.key(0), X))
 
@@ -171,17 +170,15 @@ def test_layer(kind):
 
         return jax.grad(loss, has_aux=True)(X)
 
-    if kind == AxisType.Manual:
-        named = plain.clone(axis_name="x")
-        sharded = jax.shard_map(
-            lambda X, C: step(X, C, named), mesh=mesh, in_specs=ROWS, out_specs=(ROWS, P())
-        )
-    else:
-        mesh, sharded = mesh_of(kind), step
-    with jax.set_mesh(mesh):
-        actual = run_locally(sharded, *jax.device_put((X, C), ROWS), length=LONG)
-    for ours, expected in zip(actual, jax.jit(step)(X, C), strict=True):
-        assert relative_error(ours, expected) < 1e-3
+    named, whole = plain.clone(axis_name="x"), jax.jit(step)(X, C)
+    manual = jax.shard_map(
+        lambda X, C: step(X, C, named), mesh=auto, in_specs=ROWS, out_specs=(ROWS, P())
+    )
+    for mesh, sharded in (auto, step), (mesh_of(AxisType.Explicit), step), (auto, manual):
+        with jax.set_mesh(mesh):
+            actual = run_locally(sharded, *jax.device_put((X, C), ROWS), length=LONG)
+        for ours, expected in zip(actual, whole, strict=True):
+            assert relative_error(ours, expected) < 1e-3
 
 
 _PROCESS = """

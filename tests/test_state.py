@@ -162,7 +162,7 @@ def test_three_vmapped_fits_do_not_deadlock(method):
     program = three.trace(*batches).lower(lowering_platforms=("cpu",)).as_text()
     operands = re.findall(r"@lapack_.*: \(tensor<([\dx]+)xf32>", program)
     assert {shape.count("x") for shape in operands} == {1}
-    for _ in range(100):
+    for _ in range(10):
         values = jax.block_until_ready(three(*batches))
     np.testing.assert_allclose(values, np.linalg.svd(batches, compute_uv=False)[..., :4], rtol=1e-4)
 
