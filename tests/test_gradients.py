@@ -124,11 +124,11 @@ class TestSinglePrecision:
         for key in jax.random.split(jax.random.key(0), 8):
             assert np.linalg.norm(low_rank_gradient(X, self.C, K, key)) < 3 * np.linalg.norm(self.C)
 
-    @using("lanczos", "gram")
-    def test_many_tied_values_just_below_the_cut(self, method):
-        for seed, copies in enumerate(range(13, 20)):
+    @pytest.mark.parametrize("gap", [4e-4, 2e-4])
+    def test_many_tied_values_just_below_the_cut(self, method, gap):
+        for seed, copies in enumerate(range(9, 24)):
             rest = np.linspace(0.9, 0, 85 - copies)
-            X = planted(np.r_[np.ones(K), np.full(copies, 1 - 4e-4), rest], seed=seed)
+            X = planted(np.r_[np.ones(K), np.full(copies, 1 - gap), rest], seed=seed)
             gradient = low_rank_gradient(X, self.C, K, jax.random.key(seed))
             assert relative_error(gradient, dense_gradient(X, self.C, K)) < 1e-3
 
@@ -151,7 +151,7 @@ class TestSinglePrecision:
 
     @using("lanczos")
     def test_failed_solve_is_nan(self, method, monkeypatch):
-        monkeypatch.setattr("jsvd._derivative.outside.DEFAULT_MAX_STEPS", 1)
+        monkeypatch.setattr("jsvd._solvers.shifted.DEFAULT_MAX_STEPS", 1)
         assert np.isnan(jax.grad(lambda X: jsvd.svd(X, 2).Vt.sum())(gaussian(101, 91))).any()
 
 

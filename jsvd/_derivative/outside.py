@@ -1,17 +1,14 @@
 """The derivative's one linear solve: how each right vector moves out of the kept subspace."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
-from jsvd._linalg import abs2, divide, project_out
 from jsvd._operators.operator import Operator
+from jsvd._solvers.shifted import inverted, shifted
 from jsvd._solvers.solution import Solution
-from jsvd._sums import adjoint, dot, inner
 from jsvd._tangents import transposable
-from jsvd._tolerances import DEFAULT_MAX_STEPS, is_double, tolerances
 
 _Map = Callable[[Array], Array]
 
@@ -31,10 +28,8 @@ def solve_outside(
     def on_copies(f: _Map) -> _Map:
         return lambda Y: f(rows.copies(rows.mean_of_copies(Y)))
 
-    def system(Y: Array) -> Array:
-        return dot(Y, dot(adjoint(M), M)) - project_out(V, op.gram(project_out(V, Y)))
-
-    solve = on_copies(_solver(system, solution, tie, steps))
+    system = shifted(op, M, V)
+    solve = on_copies(inverted(system, solution, tie, steps))
     Y = lax.custom_linear_solve(
         on_copies(transposable(system)),
         right,
@@ -42,78 +37,3 @@ def solve_outside(
         transpose_solve=lambda _, B: solve(B.conj()).conj(),
     )
     return rows.mean_of_copies(Y)
-
-
-def _solver(system: _Map, solution: Solution, tie: Array, max_steps: Array | None) -> _Map:
-    """Return the inverse of `system`, whose column i is `(s_i^2 - X_r^H X_r) y_i`."""
-    k = len(solution.residuals)
-    s, spare, W = solution.s[:k], solution.s[k:, None], solution.V[:, k:]
-    excess, spare_excess = solution.excess[:k], solution.excess[k:, None]
-    free = s - spare[0] > tie
-
-    # The exact inverse on the spare vectors, and 1 / s_i^2 on the rest.
-    plain = divide(1, s**2, free)
-    squares = lax.optimization_barrier((s**2, spare**2))  # rounded, as `excess` assumes
-    correction = divide(1, (squares[0] - squares[1]) + (excess - spare_excess), free) - plain
-
-    def precondition(R: Array) -> Array:
-        return R * plain + dot(W, correction * inner(W, R))
-
-    def exact(Y: Array) -> Array:
-        return system(Y) + Y * excess
-
-    def corrected(B: Array) -> Array:
-        Y = precondition(B)
-        return Y + precondition(B - exact(Y))
-
-    if len(solution.s) < len(W):
-        return lambda B: _conjugate_gradients(exact, precondition, B, s * tie, max_steps)
-    # With the whole spectrum in hand, the solve is a division. In single precision the spare pairs
-    # are off by up to a thousandth of the gap, which one correction removes.
-    return precondition if is_double(W.dtype) else corrected
-
-
-class _Iterate(NamedTuple):
-    Y: Array
-    R: Array
-    direction: Array
-    energy: Array
-    running: Array
-    steps: Array
-
-
-def _conjugate_gradients(
-    system: _Map, precondition: _Map, B: Array, least_curvature: Array, max_steps: Array | None
-) -> Array:
-    """Run preconditioned conjugate gradients on every column at once."""
-    # Cotangents come at any scale, and their squares must not overflow.
-    unit = jnp.max(jnp.abs(B), 0)
-    B = divide(B, unit, unit > 0)
-    direction = precondition(B)
-    energy = _column_products(B, direction)
-    goal = tolerances(B.dtype).residual ** 2 * energy
-
-    def step(it: _Iterate) -> _Iterate:
-        image = system(it.direction)
-        curvature = _column_products(it.direction, image)
-        # A flatter direction is a tie that the solver did not see, and is held fixed as well.
-        running = it.running & (curvature > least_curvature * abs2(it.direction).sum(0))
-        length = divide(it.energy, curvature, running)
-        R = it.R - length * image
-        Z = precondition(R)
-        energy = _column_products(R, Z)
-        direction = Z + divide(energy, it.energy, running) * it.direction
-        Y = it.Y + length * it.direction
-        return _Iterate(Y, R, direction, energy, running & (energy > goal), it.steps + 1)
-
-    budget = DEFAULT_MAX_STEPS if max_steps is None else max_steps
-    end = lax.while_loop(
-        lambda it: it.running.any() & (it.steps < budget),
-        step,
-        _Iterate(0 * direction, B, direction, energy, energy > goal, jnp.int32(0)),
-    )
-    return end.Y * jnp.where(end.running & (max_steps is None), jnp.nan, unit)
-
-
-def _column_products(A: Array, B: Array) -> Array:
-    return (A.conj() * B).real.sum(0)

@@ -9,13 +9,18 @@ Aishima's refinement of an eigendecomposition).
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsvd._batching import over_lanes
 from jsvd._linalg import divide
 from jsvd._operators.operator import Operator
+from jsvd._solvers.shifted import inverted, shifted
 from jsvd._solvers.solution import Solution
 from jsvd._sums import adjoint, dot, inner
 
 #: How many spare vectors take part. Those further from the cut matter less.
 _NEIGHBOURS = 8
+#: If even the last lies this near the cut, more may follow, and a linear solve reaches those.
+_CLUSTER = 3e-3
+_MOST_STEPS = 200
 
 
 def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
@@ -23,14 +28,32 @@ def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
     s, V = solution.s, solution.V
     q = min(len(s), k + _NEIGHBOURS)
     squares = lax.optimization_barrier(s**2)
-    overlap = inner(V[:, :q], op.gram(V[:, :q]) - V[:, :q] * squares[:q])
+    R = op.gram(V[:, :q]) - V[:, :q] * squares[:q]
+    overlap = inner(V[:, :q], R)
     is_kept = jnp.arange(q) < k
     movable = (is_kept | is_kept[:, None]) & (jnp.abs(s[:q] - s[:q, None]) > tie)
     angles = divide(overlap, squares[:q] - squares[:q, None], movable)
-    return solution._replace(
+    solution = solution._replace(
         V=V.at[:, :q].set(rotated(V[:, :q], (angles - adjoint(angles)) / 2)),
         excess=jnp.pad(jnp.diagonal(overlap).real, (0, len(s) - q)),
     )
+    if q == len(V):
+        return solution
+    crowded = solution.converged & (s[q - 1] > (1 - _CLUSTER) * s[k - 1])
+
+    def beyond() -> Array:
+        return _moved(op, solution, (R[:, :k] - dot(V[:, :q], overlap[:, :k])) * crowded, tie)
+
+    return solution._replace(V=lax.cond(over_lanes(crowded), beyond, lambda: solution.V))
+
+
+def _moved(op: Operator, solution: Solution, R: Array, tie: Array) -> Array:
+    """Return all vectors, turned so that the kept ones lose the part `R` of their residuals."""
+    V, k = solution.V, R.shape[1]
+    system = shifted(op, jnp.diag(solution.s[:k]), V[:, :k])
+    Y = inverted(system, solution, tie, jnp.int32(_MOST_STEPS))(R)
+    step = jnp.pad(Y, ((0, 0), (0, V.shape[1] - k)))
+    return V + step - dot(V[:, :k], inner(Y, V + step / 2))
 
 
 def rotated(V: Array, angles: Array) -> Array:
