@@ -17,7 +17,7 @@ from jax import Array
 
 from jsvd._failure import raise_on_failure
 from jsvd._linalg import norm
-from jsvd._operators.operator import Operator, Rows, magnitude, unit_scale
+from jsvd._operators.operator import Operator, Rows, magnitude
 from jsvd._operators.source import Source, Tile
 from jsvd._options import Options, check_flag, checked_rank, settings_for
 from jsvd._pytree import pytree, static
@@ -36,6 +36,7 @@ from jsvd._statistics import (
 )
 from jsvd._sums import add_compensated, adjoint, long_dot
 from jsvd._svd import phases, report
+from jsvd._tolerances import unit_scale
 
 _T = TypeVar("_T")
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsvd._accelerators import guarded_eigh
 from jsvd._across import eliminate, jacobi
 from jsvd._batching import in_tiles, mend_lanes, with_rule
 from jsvd._random import noise
@@ -142,6 +143,11 @@ def _lower_factor(A: Array) -> Array:
 
 
 def _eigh(A: Array) -> tuple[Array, Array]:
+    guarded = functools.partial(guarded_eigh, _plain_eigh)
+    return lax.platform_dependent(A, cpu=_plain_eigh, default=guarded)
+
+
+def _plain_eigh(A: Array) -> tuple[Array, Array]:
     vectors, values = lax.linalg.eigh(-A, symmetrize_input=False)
     return -values, vectors
 

@@ -1,8 +1,10 @@
-"""Every threshold of the accuracy contract, by precision."""
+"""What depends on the precision: every threshold of the contract, and a safe scale."""
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 
@@ -48,3 +50,13 @@ def is_double(dtype: DTypeLike) -> bool:
 def tolerances(dtype: DTypeLike) -> Tolerances:
     """Return the thresholds for a real or complex computing type."""
     return _DOUBLE if is_double(dtype) else _SINGLE
+
+
+def unit_scale(size: Array) -> Array:
+    """Return a power of two near `1 / size`, or NaN unless `size` is finite."""
+    # The scale multiplies unit vectors, whose entries must stay normal numbers.
+    kind = jnp.finfo(size.dtype)
+    limit = kind.maxexp - 24
+    exponent = jnp.clip(jnp.where(size > 0, -jnp.log2(size), 0), -limit, limit)
+    bits = (exponent.astype(f"int{kind.bits}") + kind.maxexp - 1) << kind.nmant
+    return lax.bitcast_convert_type(bits, size.dtype) + 0 * size

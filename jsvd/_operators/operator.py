@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsvd._accelerators import on_cpu
 from jsvd._batching import over_lanes
 from jsvd._linalg import largest, project_out
 from jsvd._operators.chunks import by_panels
@@ -19,6 +20,7 @@ from jsvd._operators.matrix import Matrix
 from jsvd._pytree import pytree, static
 from jsvd._random import noise
 from jsvd._sums import adjoint, dot, inner, sum_over_slabs
+from jsvd._tolerances import unit_scale
 
 _T = TypeVar("_T")
 
@@ -241,23 +243,13 @@ def magnitude(matrix: Matrix, rows: Rows) -> Array:
     return rows.across_devices(largest(sizes))
 
 
-def unit_scale(size: Array) -> Array:
-    """Return a power of two near `1 / size`, or NaN unless `size` is finite."""
-    # The scale multiplies unit vectors, whose entries must stay normal numbers.
-    kind = jnp.finfo(size.dtype)
-    limit = kind.maxexp - 24
-    exponent = jnp.clip(jnp.where(size > 0, -jnp.log2(size), 0), -limit, limit)
-    bits = (exponent.astype(f"int{kind.bits}") + kind.maxexp - 1) << kind.nmant
-    return lax.bitcast_convert_type(bits, size.dtype) + 0 * size
-
-
 def gram_cost(m: int, n: int) -> float:
     """Estimate the seconds that `gram_matrix` takes on a dense matrix."""
     return m * n * (5e-10 + 6.5e-12 * n * (1 + 1 / _strip_count(n)))
 
 
 def _strip_count(n: int) -> int:
-    return min(4, max(1, n // _GRAM_STRIP))
+    return min(4, max(1, n // _GRAM_STRIP)) if on_cpu() else 1
 
 
 def _strips(Y: Array, axis: int) -> list[Array]:

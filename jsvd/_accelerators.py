@@ -1,0 +1,33 @@
+"""What jsvd does differently on a GPU or TPU."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsvd._random import noise
+from jsvd._staging import staged
+from jsvd._tolerances import tolerances, unit_scale
+
+_Pair = tuple[Array, Array]
+
+
+def on_cpu() -> bool:
+    """Tell which processor to tune a program for. It is correct on any."""
+    return jax.default_backend() == "cpu"
+
+
+@staged("eigh")
+def guarded_eigh(eigh: Callable[[Array], _Pair], A: Array) -> _Pair:
+    """Return `eigh(A)`, for an eigensolver that lets squares underflow, as cuSOLVER's does.
+
+    Scaling saves a small matrix. But where rows are equal, each reflection leaves equal rounding
+    errors, eps times smaller than the last. Noise in the last digit makes the rows differ.
+    """
+    eps, size = tolerances(A.dtype).eps, jnp.abs(A).max()
+    scale, off_diagonal = unit_scale(size), ~np.eye(len(A), dtype=bool)
+    stir = noise(0, A.shape, size.dtype) * (len(A) / 3) ** 0.5 * off_diagonal
+    values, V = eigh(A * scale + (A * scale + eps * size * scale) * eps * stir)
+    return values / scale, V
