@@ -151,7 +151,7 @@ class TestSinglePrecision:
 
     @using("lanczos")
     def test_failed_solve_is_nan(self, method, monkeypatch):
-        monkeypatch.setattr("jsvd._solvers.shifted.DEFAULT_MAX_STEPS", 1)
+        monkeypatch.setattr("jsvd._solvers.conjugate.DEFAULT_MAX_STEPS", 1)
         assert np.isnan(jax.grad(lambda X: jsvd.svd(X, 2).Vt.sum())(gaussian(101, 91))).any()
 
 

@@ -10,21 +10,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsvd._batching import over_lanes
-from jsvd._linalg import divide
+from jsvd._linalg import divide, project_out
 from jsvd._operators.operator import Operator
-from jsvd._solvers.shifted import inverted, shifted
+from jsvd._solvers.conjugate import conjugate_gradients
 from jsvd._solvers.solution import Solution
 from jsvd._sums import adjoint, dot, inner
 
 #: How many spare vectors take part. Those further from the cut matter less.
 _NEIGHBOURS = 8
-#: If even the last lies this near the cut, more may follow, and a linear solve reaches those.
-_CLUSTER = 3e-3
-_MOST_STEPS = 200
+#: If even the last lies within this share of the k-th value, others that matter may follow.
+_CLUSTER = 1e-3
+#: A linear solve then reaches those. It needs few digits.
+_SHARE, _MOST_STEPS = 1e-6, 200
 
 
 def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
-    """Rotate the kept vectors against each other and their neighbours, except at ties."""
+    """Rotate the kept vectors against each other and those near the cut, except at ties."""
     s, V = solution.s, solution.V
     q = min(len(s), k + _NEIGHBOURS)
     squares = lax.optimization_barrier(s**2)
@@ -39,19 +40,24 @@ def refine(op: Operator, solution: Solution, k: int, tie: Array) -> Solution:
     )
     if q == len(V):
         return solution
-    crowded = solution.converged & (s[q - 1] > (1 - _CLUSTER) * s[k - 1])
+    needed = solution.converged & (s[q - 1] > (1 - _CLUSTER) * s[k - 1])
 
-    def beyond() -> Array:
-        return _moved(op, solution, (R[:, :k] - dot(V[:, :q], overlap[:, :k])) * crowded, tie)
+    def corrected() -> Array:
+        rest = (R[:, :k] - dot(V[:, :q], overlap[:, :k])) * (needed & (s[:k] - s[k] > tie))
+        return _past_neighbours(op, solution, rest, tie)
 
-    return solution._replace(V=lax.cond(over_lanes(crowded), beyond, lambda: solution.V))
+    return solution._replace(V=lax.cond(over_lanes(needed), corrected, lambda: solution.V))
 
 
-def _moved(op: Operator, solution: Solution, R: Array, tie: Array) -> Array:
-    """Return all vectors, turned so that the kept ones lose the part `R` of their residuals."""
+def _past_neighbours(op: Operator, solution: Solution, R: Array, tie: Array) -> Array:
+    """Turn the vectors, so that the kept ones lose the residuals `R` outside their neighbours."""
     V, k = solution.V, R.shape[1]
-    system = shifted(op, jnp.diag(solution.s[:k]), V[:, :k])
-    Y = inverted(system, solution, tie, jnp.int32(_MOST_STEPS))(R)
+    s = solution.s[:k]
+
+    def system(Y: Array) -> Array:
+        return Y * s**2 - project_out(V[:, : k + _NEIGHBOURS], op.gram(Y))
+
+    Y = conjugate_gradients(system, lambda R: R, R, _SHARE, s * tie, _MOST_STEPS)
     step = jnp.pad(Y, ((0, 0), (0, V.shape[1] - k)))
     return V + step - dot(V[:, :k], inner(Y, V + step / 2))
 
