@@ -29,7 +29,8 @@ docs: $(VENV)/docs.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# An old pip takes twice as long to resolve the packages.
 $(VENV)/%.installed: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/python || $(PYTHON) -m venv --upgrade-deps $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
