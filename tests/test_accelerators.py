@@ -11,7 +11,7 @@ from jsvd._accelerators import guarded_eigh
 from oracles import check_svd, gaussian, hard_matrices, using
 
 
-@using("eigh")
+@using("eigh", "lanczos")
 def test_an_eigensolver_that_lets_squares_underflow(method, monkeypatch):
     eigh = jax.lax.linalg.eigh
 
@@ -20,7 +20,7 @@ def test_an_eigensolver_that_lets_squares_underflow(method, monkeypatch):
 
     monkeypatch.setattr(jax.lax.linalg, "eigh", careless)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda A, cpu, default: default(A))
-    for X in hard_matrices((70, 43), 3).values():  # JAX has traced nothing for this shape
+    for X in hard_matrices((70, 53), 3).values():  # JAX has traced nothing for this shape
         check_svd(X, jsvd.svd(X, 3))
 
 
