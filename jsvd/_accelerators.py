@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jsvd._random import noise
@@ -28,7 +27,7 @@ def guarded_eigh(eigh: Callable[[Array], _Pair], A: Array) -> _Pair:
     the lower triangle counts.
     """
     eps, scale = tolerances(A.dtype).eps, unit_scale(jnp.abs(A).max())
-    A, below = A * scale, np.tri(len(A), k=-1, dtype=bool)
+    A, below = A * scale, jnp.tri(len(A), k=-1, dtype=bool)
     stir = noise(0, A.shape, scale.dtype) * (eps * (len(A) / 3) ** 0.5) * below
     # A diagonal matrix is left exact, so that zero data keep their values of zero.
     values, V = eigh(A + (A + eps) * stir * jnp.any(A != 0, where=below))
