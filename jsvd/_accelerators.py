@@ -1,8 +1,7 @@
-"""What jsvd does differently on a GPU or TPU."""
+"""The guard around the eigensolver of a GPU or TPU."""
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,11 +10,6 @@ from jsvd._staging import staged
 from jsvd._tolerances import tolerances, unit_scale
 
 _Pair = tuple[Array, Array]
-
-
-def on_cpu() -> bool:
-    """Tell which processor to tune a program for. It is correct on any."""
-    return jax.default_backend() == "cpu"
 
 
 @staged("eigh")

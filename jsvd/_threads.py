@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import jax
 
-from jsvd._accelerators import on_cpu
 from jsvd._mesh import on_mesh
 from jsvd._pytree import is_traced
 
@@ -27,7 +26,7 @@ _restore = contextlib.ExitStack()
 
 def decompose(f: Callable[..., _T], layout: Callable[[], object], *args: Any) -> _T:
     """Return `on_mesh(f, layout, *args)` for a compiled `f` that holds a solver."""
-    if is_traced(args) or not on_cpu():
+    if is_traced(args) or jax.default_backend() != "cpu":
         return on_mesh(f, layout, *args)
     with serial_lapack():
         return jax.block_until_ready(on_mesh(f, layout, *args))

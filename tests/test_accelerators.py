@@ -1,4 +1,4 @@
-"""What jsvd does on an accelerator, tried on whichever device the tests run on."""
+"""The guard around an accelerator's eigensolver, tried on whichever device the tests run on."""
 
 import jax
 import jax.numpy as jnp

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsvd._accelerators import on_cpu
 from jsvd._batching import over_lanes
 from jsvd._linalg import largest, project_out
 from jsvd._operators.chunks import by_panels
@@ -249,7 +248,7 @@ def gram_cost(m: int, n: int) -> float:
 
 
 def _strip_count(n: int) -> int:
-    return min(4, max(1, n // _GRAM_STRIP)) if on_cpu() else 1
+    return min(4, max(1, n // _GRAM_STRIP))
 
 
 def _strips(Y: Array, axis: int) -> list[Array]:
