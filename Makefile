@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q
+# NumPy's idle threads would spin on cores that the other processes need.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
 .PHONY: demo test lint pytest sharded docs bench
 

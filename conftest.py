@@ -20,7 +20,6 @@ _FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which share the cores
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share a GPU
 jax.config.update("jax_traceback_in_locations_limit", 0)  # a fifth of the time for lowering
 # JAX's caches hold millions of objects, and a full collection takes seconds.
